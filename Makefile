@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint format conformance bench
+
+run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
+	$(BIN)/python examples/hello.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+conformance: $(VENV)/.dev $(VENV)/.conformance  ## aiohttp's own server tests, on our engine
+	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+bench: $(VENV)/.bench  ## Needs wrk; Node is measured too if it is installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.conformance $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,65 @@
+"""Run a Python asyncio server on every core."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+# Loaded on first use, so that each process pays only for the parts that it runs.
+_HOMES = {
+    "._bus.bus": ("PRIMARY", "Bus", "Message"),
+    "._bus.worker": ("bus",),
+    "._errors": (
+        "BusFullError",
+        "ClusterError",
+        "ListenError",
+        "NotInClusterError",
+        "SettingsError",
+        "StartError",
+        "SubscriptionOverflowError",
+        "WorkerGoneError",
+    ),
+    "._events": ("Event", "WorkerDraining", "WorkerExited", "WorkerReady", "WorkerStarted"),
+    "._primary.cluster": ("Cluster",),
+    "._primary.worker": ("Worker",),
+    "._role": ("is_primary",),
+    "._serve": ("serve",),
+    "._worker.current": ("CurrentWorker", "current_worker"),
+    "._worker.hooks": ("lifespan",),
+}
+
+if _TYPE_CHECKING:
+    from ._bus.bus import PRIMARY as PRIMARY
+    from ._bus.bus import Bus as Bus
+    from ._bus.bus import Message as Message
+    from ._bus.worker import bus as bus
+    from ._errors import BusFullError as BusFullError
+    from ._errors import ClusterError as ClusterError
+    from ._errors import ListenError as ListenError
+    from ._errors import NotInClusterError as NotInClusterError
+    from ._errors import SettingsError as SettingsError
+    from ._errors import StartError as StartError
+    from ._errors import SubscriptionOverflowError as SubscriptionOverflowError
+    from ._errors import WorkerGoneError as WorkerGoneError
+    from ._events import Event as Event
+    from ._events import WorkerDraining as WorkerDraining
+    from ._events import WorkerExited as WorkerExited
+    from ._events import WorkerReady as WorkerReady
+    from ._events import WorkerStarted as WorkerStarted
+    from ._primary.cluster import Cluster as Cluster
+    from ._primary.worker import Worker as Worker
+    from ._role import is_primary as is_primary
+    from ._serve import serve as serve
+    from ._worker.current import CurrentWorker as CurrentWorker
+    from ._worker.current import current_worker as current_worker
+    from ._worker.hooks import lifespan as lifespan
+else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(_import_module(home, __name__), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The message bus, as users call it, at both of its ends."""

@@ -1,0 +1,1 @@
+"""What passes between our processes: frames, descriptors and the scoreboard."""

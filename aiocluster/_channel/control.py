@@ -1,0 +1,110 @@
+"""Control channels: small frames and descriptors, over a Unix socket pair.
+
+SOCK_SEQPACKET keeps each frame whole and with its own descriptors. The sockets are used raw,
+because asyncio's transports throw descriptors away.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from .._os.descriptors import File, private
+from .frames import MAX_FRAME_BYTES, Frame, decode, encode
+
+MAX_FRAME_FDS = 253  # SCM_MAX_FD
+_RETRY_AFTER = 0.01
+
+# None for the descriptors means that some were sent, and that this process had no room for them.
+Received = tuple[Frame, list[int] | None]
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(sock: socket.socket, frame: Frame, files: Iterable[File] = ()) -> None:
+    socket.send_fds(sock, [encode(frame)], [file.fileno() for file in files])
+
+
+def receive(sock: socket.socket) -> Received | None:
+    """The next frame, or None at the channel's end."""
+    try:
+        data, fds, flags, _ = socket.recv_fds(sock, MAX_FRAME_BYTES, MAX_FRAME_FDS)
+    except ConnectionResetError:
+        # The peer died with frames of ours unread. That is reported once, ahead of its last ones.
+        return receive(sock)
+    if not data:
+        return None
+    # At RLIMIT_NOFILE, Linux delivers the bytes and drops the descriptors that do not fit.
+    if flags & socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
+        return decode(data), None
+    for fd in fds:
+        os.set_inheritable(fd, False)  # recv_fds ignores MSG_CMSG_CLOEXEC.
+    return decode(data), fds
+
+
+class Channel:
+    """A control channel on the running loop."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_frame: Callable[[Frame, list[int] | None], None],
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._sock = private(sock)
+        self._on_frame = on_frame
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        # Short by construction: no sender has more than a few frames unanswered for each worker.
+        self._unsent: deque[tuple[Frame, Sequence[File], Callable[[], None]]] = deque()
+        self._closed = False
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self.read)
+
+    def send(
+        self, frame: Frame, files: Sequence[File] = (), then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Queue a frame. `then` is called once its files are no longer needed for it."""
+        self._unsent.append((frame, files, then))
+        if len(self._unsent) == 1:
+            self._write()
+
+    def read(self) -> None:
+        """Handle every frame that has arrived."""
+        while not self._closed:
+            try:
+                received = receive(self._sock)
+            except BlockingIOError:
+                return
+            if received is None:
+                self.close()
+                self._on_end()
+            else:
+                self._on_frame(*received)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._loop.remove_reader(self._sock.fileno())
+            self._sock.close()
+            self._write()
+
+    def _write(self) -> None:
+        while self._unsent:
+            frame, files, then = self._unsent[0]
+            try:
+                send(self._sock, frame, files)
+            except OSError as error:
+                # No event tells when this user's descriptors in flight have become fewer.
+                if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.ENOMEM):
+                    self._loop.call_later(_RETRY_AFTER, self._write)
+                    return
+                # Otherwise the peer has gone, which reading finds out, or a file was closed.
+            self._unsent.popleft()
+            then()

@@ -1,0 +1,107 @@
+"""The frames of a control channel, and their encoding. A docstring names any descriptors."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+MAX_FRAME_BYTES = 160 * 1024  # Under the default size of a socket's send buffer.
+
+_KINDS: dict[str, type["Frame"]] = {}
+
+
+class Frame:
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__] = cls
+
+
+def encode(frame: Frame) -> bytes:
+    return json.dumps([type(frame).__name__, vars(frame)]).encode()
+
+
+def decode(data: bytes) -> Frame:
+    kind, fields = json.loads(data)
+    return _KINDS[kind](**fields)
+
+
+# From the primary to a template
+
+
+@dataclass(frozen=True)
+class Load(Frame):
+    """With the lifeline and the scoreboard."""
+
+    generation: int
+    preload: bool | None
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fork(Frame):
+    """With the worker's ends of its control and bus channels."""
+
+    worker: int
+    index: int
+    slot: int
+
+
+# From a template
+
+
+@dataclass(frozen=True)
+class Loaded(Frame):
+    pass
+
+
+@dataclass(frozen=True)
+class Unsafe(Frame):
+    """Loading the app left something that forked workers must not share."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reaped(Frame):
+    worker: int
+    status: int
+
+
+@dataclass(frozen=True)
+class Failed(Frame):
+    """The app did not load or start. A worker sends it too."""
+
+    summary: str
+    traceback: str
+
+
+# From the primary to a worker
+
+
+@dataclass(frozen=True)
+class Serve(Frame):
+    """With the listening sockets."""
+
+
+@dataclass(frozen=True)
+class Drain(Frame):
+    timeout: float
+    stopping: bool
+
+
+# From a worker
+
+
+@dataclass(frozen=True)
+class Hello(Frame):
+    """With its pidfd."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Ready(Frame):
+    pass
+
+
+@dataclass(frozen=True)
+class ReplaceMe(Frame):
+    reason: str

@@ -1,0 +1,63 @@
+"""What the supervisor is told. A request's `ticket` comes back in exactly one Answer."""
+
+from dataclasses import dataclass
+
+from .._errors import Failure
+
+
+@dataclass(frozen=True)
+class Load:
+    """Roll out a new generation: the first start, or a reload."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Replace these workers with new ones on the same code, each replacement first."""
+
+    ticket: int
+    workers: frozenset[int]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Drain every worker, and finish."""
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Kill every process, and finish."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    generation: int
+
+
+@dataclass(frozen=True)
+class TemplateExited:
+    generation: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Ready:
+    worker: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    """`failure` describes the exit. It counts only if the worker was not draining."""
+
+    worker: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that `Supervisor.wake_at` named has come."""
+
+
+Event = Load | Replace | Stop | Abort | Loaded | TemplateExited | Ready | Exited | Tick

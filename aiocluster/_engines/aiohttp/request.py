@@ -1,0 +1,112 @@
+"""A real aiohttp Request that builds its parts only when they are asked for."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+from aiohttp.http import StreamWriter
+from aiohttp.streams import StreamReader
+from aiohttp.web_urldispatcher import AbstractRoute, UrlMappingMatchInfo
+from propcache import cached_property
+
+if TYPE_CHECKING:
+    from .connection import AiohttpConnection
+
+
+class Writer(StreamWriter):
+    async def write_eof(self, chunk: bytes = b"") -> None:
+        # aiohttp counts every other write against Content-Length.
+        if self.length is not None and not self._eof:
+            self.length -= len(chunk)
+        await super().write_eof(chunk)
+
+
+class Request(web.Request):
+    """The connection fills in an empty one. clone() still goes through aiohttp's constructor."""
+
+    ATTRS = web.Request.ATTRS | {"_route", "_variables"}
+
+    _protocol: AiohttpConnection  # type: ignore[assignment]
+    _app: web.Application
+    _route: AbstractRoute | None = None
+    _variables: re.Match[str] | None = None
+    _client_max_size = 1024**2
+    _client_max_fields = 1000
+    _transport_sslcontext = None
+
+    @cached_property
+    def _state(self) -> dict[Any, Any]:  # type: ignore[override]
+        return {}
+
+    @cached_property
+    def _payload_writer(self) -> Writer:  # type: ignore[override]
+        return self._protocol.open_writer()
+
+    @cached_property
+    def _transport_peername(self) -> Any:  # type: ignore[override]
+        return self._protocol.peername
+
+    @cached_property
+    def _transport_sockname(self) -> Any:  # type: ignore[override]
+        return self._protocol.sockname
+
+    @cached_property
+    def _match_info(self) -> UrlMappingMatchInfo | None:  # type: ignore[override]
+        if self._route is None:
+            return None
+        # Only paths without escapes get a _route, so there is nothing to unquote.
+        info = UrlMappingMatchInfo(
+            self._variables.groupdict() if self._variables else {}, self._route
+        )
+        info.add_app(self._app)
+        info.freeze()
+        return info
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._protocol.will_keep_alive(self._message)
+
+    async def read(self) -> bytes:
+        payload = self._payload
+        # A small body usually arrives with its head, and needs no copying.
+        if (
+            self._read_bytes is None
+            and type(payload) is StreamReader
+            and payload._eof
+            and len(payload._buffer) == 1
+            and payload._size <= self._client_max_size
+            and payload._exception is None
+        ):
+            self._read_bytes = payload._read_nowait_chunk(-1)
+        return self._read_bytes or await super().read()
+
+    async def _prepare_hook(self, response: web.StreamResponse) -> None:
+        self._protocol.response = response
+        await super()._prepare_hook(response)
+
+
+def request_class(app: web.Application | None, loop: asyncio.AbstractEventLoop) -> type[Request]:
+    """What is the same for every request of an app is stored once, in a class of its own."""
+    shared: dict[str, object] = {"_loop": loop}
+    if app is not None:
+        shared |= {
+            "_app": app,
+            "_client_max_size": app._client_max_size,
+            "_client_max_fields": app._client_max_fields,
+        }
+    return type("Request", (Request,), shared)
+
+
+class InvitingReader(StreamReader):
+    """The body of a request that waits for `100 Continue`, which is sent when the app reads."""
+
+    __slots__ = ()
+
+    async def _wait(self, func_name: str) -> None:
+        self.__class__ = StreamReader  # type: ignore[assignment]
+        connection: AiohttpConnection = self._protocol  # type: ignore[assignment]
+        connection.invite_body()
+        await self._wait(func_name)

@@ -1,0 +1,91 @@
+"""All that a worker and an engine know of each other."""
+
+import asyncio
+import contextvars
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from .._channel.scoreboard import HEARTBEAT, Slot
+from .._settings import Settings
+
+Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
+
+MAX_TICK = 0.5  # Timeouts fire up to twice this late, and never early.
+
+
+class Activity(Enum):
+    """What a connection is doing, as far as a drain cares."""
+
+    IDLE = auto()  # No byte of a next request read, and no byte of a response unwritten.
+    WORK = auto()
+    WEBSOCKET = auto()
+    EVENT_STREAM = auto()
+
+
+class Connection(Protocol):
+    sock: Socket
+
+    @property
+    def activity(self) -> Activity: ...
+
+    def describe(self) -> str: ...
+
+    def tick(self, interval: float) -> None:
+        """Count `interval` seconds against its timeouts."""
+
+    def close_if_idle(self) -> None: ...
+
+    def close_websocket(self, code: int) -> None: ...
+
+    def end_stream(self) -> None:
+        """End an event stream cleanly, so that its client reconnects."""
+
+    def abort(self) -> None:
+        """Cancel its work, and close it so that the client sees an error."""
+
+
+class Host:
+    """The worker, as an engine sees it."""
+
+    def __init__(self, settings: Settings, slot: Slot) -> None:
+        self.settings = settings
+        self.slot = slot
+        self.loop = asyncio.get_running_loop()
+        # Each request runs in a copy of it, so it sees what the app's start-up has set.
+        self.context = contextvars.copy_context()
+        # A connection is here until its socket is closed and its handler has returned.
+        self.connections: set[Connection] = set()
+        self.draining = False  # Responses then say `Connection: close`.
+
+    def begin_serving(self) -> None:
+        """Once the app has started."""
+        self.context = contextvars.copy_context()
+        settings = self.settings
+        shortest = min(settings.keepalive_timeout, settings.header_timeout, settings.body_timeout)
+        self._tick(min(max(shortest / 4, 0.01), MAX_TICK))
+
+    def stop_ticking(self) -> None:
+        self._ticker.cancel()
+
+    def _tick(self, interval: float) -> None:
+        self._ticker = self.loop.call_later(interval, self._tick, interval)
+        self.slot[HEARTBEAT] = time.monotonic_ns()
+        for connection in list(self.connections):
+            connection.tick(interval)
+
+
+class Engine(Protocol):
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """The app's own start-up and clean-up."""
+
+    async def announce_drain(self) -> None: ...
+
+    def adopt(self, sock: Socket, peer: Any) -> None:
+        """Take over a connected socket. Every connection arrives by this call."""
+
+
+EngineFactory = Callable[[Any, Host], Engine]

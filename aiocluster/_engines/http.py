@@ -1,0 +1,326 @@
+"""One HTTP/1.1 connection: its limits, timeouts, pipelining, flow control and idleness.
+
+It cuts the input into requests, and gives its adapter's parser one at a time. The next is not
+looked at until the kernel has all of the last one's response.
+"""
+
+import asyncio
+import math
+from typing import Any, Final
+
+from .._channel.scoreboard import BEGUN, ENDED
+from .._log import log
+from .base import Activity, Host, Socket
+from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
+from .wire import Wire
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_LINE_BYTES = 8190
+MAX_HELD_BYTES = 64 * 1024  # Of pipelined input. Past it, reading pauses.
+CLOSE_TIMEOUT = 2.0  # For a client to stop sending, once we have answered and are closing.
+
+# What the next bytes from the client are. Plain numbers, since an Enum member is slow to look up.
+IDLE: Final = 0  # The start of a request.
+HEAD: Final = 1  # More of a head.
+BODY: Final = 2
+HELD: Final = 3  # Pipelined behind a request that is not yet answered.
+TUNNEL: Final = 4  # Another protocol's.
+IGNORED: Final = 5  # Of no use, since the connection is closing.
+CLOSED: Final = 6
+
+
+class HttpConnection(Wire):
+    max_head_bytes = MAX_HEAD_BYTES
+    max_line_bytes = MAX_LINE_BYTES
+
+    task: asyncio.Task[None] | None = None  # The handler's.
+    keep_alive_allowed = True
+    body_paused = False  # The app has more of the body than it has read.
+    body_fault: Refusal | None = None
+    _phase = IDLE
+    _parsed = 0  # How much of the head in the buffer the parser has seen.
+    _body_left = 0
+    _chunks: ChunkedBody | None = None
+    _tunnel_after_body = False
+    _client_finished = False
+
+    def __init__(self, host: Host, sock: Socket, peer: Any) -> None:
+        Wire.__init__(self, host, sock, peer)
+        self._buffer = bytearray()
+        self._time_left = host.settings.header_timeout
+        host.connections.add(self)
+
+    # What an adapter provides
+
+    def parse_head(self, head: bytes) -> int:
+        """Parse the rest of a head, and return its body's length or CHUNKED. May refuse."""
+        raise NotImplementedError
+
+    def parse_part_of_head(self, part: bytes) -> None:
+        """So that garbage is refused at once, and not when its time is up."""
+        raise NotImplementedError
+
+    def parse_body(self, part: Data) -> None:
+        raise NotImplementedError
+
+    def fail_body(self, error: Exception) -> None:
+        """The rest of the body will not come: raise `error` in whoever reads it."""
+        raise NotImplementedError
+
+    def tunnel_received(self, data: Data) -> None:
+        raise NotImplementedError
+
+    async def respond(self) -> None:
+        """Answer the request that was parsed last, and call `finish`."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def close_websocket(self, code: int) -> None:
+        raise NotImplementedError
+
+    def end_stream(self) -> None:
+        raise NotImplementedError
+
+    # Input
+
+    def data_received(self, data: bytes) -> None:
+        phase = self._phase
+        if phase == IDLE:
+            end = data.find(HEAD_END) + 4
+            # Nearly always a whole head, with no blank line before it.
+            if 4 < end <= self.max_head_bytes and data[0] > 13:
+                if (end := self._begin(data, 0, end)) < len(data):
+                    self._hold(data[end:])
+                return
+        if phase <= HEAD:
+            self._buffer += data
+            self._read_buffer()
+        elif phase == BODY:
+            self._continue_body(data)
+        else:
+            self._hold(data)
+
+    def _read_buffer(self) -> None:
+        buffer, parsed = self._buffer, self._parsed
+        if not parsed:
+            if buffer.startswith((b"\r", b"\n")):  # Blank lines between requests are allowed.
+                buffer[:] = buffer.lstrip(b"\r\n")
+            if not buffer:
+                return
+            self._phase = HEAD
+            self._time_left = self.host.settings.header_timeout
+        end = buffer.find(HEAD_END, max(parsed - 3, 0), self.max_head_bytes) + 4
+        if end > 3:
+            self._parsed = 0
+            del buffer[: self._begin(buffer, parsed, end)]
+        elif len(buffer) >= self.max_head_bytes:
+            self._refuse(Refusal(431, "the request's head is too large"), buffer)
+        else:
+            self._parsed = len(buffer)
+            try:
+                self.parse_part_of_head(bytes(buffer[parsed:]))
+            except Refusal as refusal:
+                self._refuse(refusal, buffer)
+
+    def _begin(self, data: Data, start: int, end: int) -> int:
+        """Start the request whose head ends at `end`. Returns where its bytes in `data` end."""
+        self._time_left = math.inf
+        self._phase = HELD
+        try:
+            if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
+                self._phase = BODY
+                self._body_left = length
+                self._chunks = ChunkedBody() if length == CHUNKED else None
+                end = self._take_body(data, end, wanted=True)
+        except Refusal as refusal:
+            self._refuse(refusal, data)
+            return len(data)
+        host = self.host
+        host.slot[BEGUN] += 1
+        # Not a copy of the current context, which may be that of the request before.
+        self.task = host.loop.create_task(self.respond(), context=host.context.copy())
+        return end
+
+    def _take_body(self, data: Data, start: int, *, wanted: bool) -> int:
+        if self._chunks is None:
+            end = start + self._body_left
+            if not (done := end <= len(data)):
+                end = len(data)
+                self._body_left -= end - start
+        else:
+            end = self._chunks.scan(data, start)
+            done = self._chunks.done
+        if wanted:  # An unwanted body gets body_timeout for all of its rest.
+            self._time_left = math.inf if done else self.host.settings.body_timeout
+            self.parse_body(data[start:end])
+        if done:
+            self._phase = TUNNEL if self._tunnel_after_body else HELD
+        return end
+
+    def _continue_body(self, data: bytes) -> None:
+        try:
+            end = self._take_body(data, 0, wanted=self.task is not None)
+        except Refusal as refusal:
+            self.abandon_body(refusal)
+            return
+        if end < len(data):
+            self._hold(data[end:])
+        if self.task is None and self._phase == HELD:
+            self._next_request()
+
+    def abandon_body(self, refusal: Refusal) -> None:
+        self._phase = IGNORED
+        self._time_left = math.inf
+        self.keep_alive_allowed = False
+        if self.task is None:
+            self.close()
+        else:
+            self.body_fault = refusal
+            self.fail_body(refusal)
+
+    def _hold(self, data: bytes) -> None:
+        if self._phase == TUNNEL:
+            self.tunnel_received(data)
+        elif self._phase == HELD:
+            self._buffer += data
+            self.update_reading()
+
+    def start_tunnel(self) -> None:
+        """What follows this request belongs to another protocol."""
+        self.keep_alive_allowed = False
+        self._tunnel_after_body = True
+        if self._phase == HELD:
+            self._phase = TUNNEL
+            early, self._buffer = self._buffer, bytearray()
+            if early:
+                self.tunnel_received(early)
+            self.update_reading()
+
+    def update_reading(self) -> None:
+        if self.transport is None:
+            return
+        if self.body_paused or (self._phase == HELD and len(self._buffer) >= MAX_HELD_BYTES):
+            self.transport.pause_reading()
+        else:
+            self.transport.resume_reading()
+            if self._phase == BODY:
+                self._time_left = self.host.settings.body_timeout
+
+    @property
+    def body_pending(self) -> bool:
+        return self._phase == BODY
+
+    def eof_received(self) -> bool:
+        """A client that stops sending has gone, unless it is owed answers to pipelined requests."""
+        self._client_finished = True
+        return self._phase == HELD and bool(self._buffer)
+
+    # Between requests
+
+    def finish(self, keep_alive: bool) -> None:
+        """The handler has returned, and its response is written."""
+        self.task = None
+        host = self.host
+        host.slot[ENDED] += 1
+        phase = self._phase
+        if phase == CLOSED:
+            host.connections.discard(self)
+        elif not (keep_alive and self.keep_alive_allowed):
+            self.close()
+        elif phase == BODY:
+            self.update_reading()
+        else:
+            self._next_request()
+
+    def _next_request(self) -> None:
+        if self.writing_paused:
+            return
+        self._phase = IDLE
+        self._time_left = self.host.settings.keepalive_timeout
+        if self._buffer:
+            self._read_buffer()
+            if self._client_finished and not (self._phase == HELD and self.task):
+                self.close()
+            else:
+                self.update_reading()
+        elif self._client_finished:
+            self.close()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.task is None and self._phase == HELD:
+            self._next_request()
+
+    # Ending
+
+    def refuse(self, status: int, why: str) -> None:
+        self._refuse(Refusal(status, why))
+
+    def _refuse(self, refusal: Refusal, head: Data = b"") -> None:
+        if refusal.status == 431 and head and head.find(b"\n", 0, self.max_line_bytes) < 0:
+            refusal = Refusal(414, "the request's first line is too long")
+        log.debug("Refused a request from %s with %d: %s.", self.peername, refusal.status, refusal)
+        if self.transport is not None:
+            self.transport.write(refusal.response())
+        self._phase = IGNORED
+        self.close()
+
+    def close(self) -> None:
+        """Close once everything is written.
+
+        Closing a socket that has unread input resets it, and the client may lose our answer. So
+        if more may come, we close our side alone, and read on until the client closes too.
+        """
+        transport = self.transport
+        if transport is None or transport.is_closing():
+            return
+        more_may_come = self._phase > HELD or self._phase in (HEAD, BODY) or self._buffer
+        self._phase = IGNORED
+        self._time_left = CLOSE_TIMEOUT
+        if transport.get_protocol() is not self:  # The app gave it to a protocol of its own.
+            transport.close()
+            self.connection_lost(None)
+        elif more_may_come and not self._client_finished:
+            self._buffer.clear()
+            transport.write_eof()
+            transport.resume_reading()
+        else:
+            transport.close()
+
+    def timed_out(self) -> None:
+        if self._phase == IDLE:
+            self.close()
+        elif self._phase == HEAD:
+            self.refuse(408, "the request's head took too long to arrive")
+        elif self._phase == BODY:
+            if not self.body_paused:
+                self.abandon_body(Refusal(408, "the request's body stopped arriving"))
+        elif self.transport is not None:
+            self.transport.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        Wire.connection_lost(self, error)
+        self._phase = CLOSED
+        if self.task is None:
+            self.host.connections.discard(self)
+
+    # Draining
+
+    @property
+    def activity(self) -> Activity:
+        return Activity.IDLE if self._phase == IDLE else Activity.WORK
+
+    def close_if_idle(self) -> None:
+        if self._phase == IDLE and not self.has_unread_bytes():
+            self.close()
+
+    def abort(self) -> None:
+        self.reset()
+        self.cancel_handler()
+
+    def cancel_handler(self) -> None:
+        if self.task is not None:
+            # A turn later, since a task that is cancelled before its first step runs no `finally`.
+            self.host.loop.call_soon(self.task.cancel)

@@ -1,0 +1,155 @@
+"""A connection's socket: adopting it, writing to slow readers, timing out and closing."""
+
+import asyncio
+import contextlib
+import fcntl
+import math
+import os
+import socket
+import struct
+import termios
+from typing import IO, Any, cast
+
+import uvloop
+
+from .._channel.scoreboard import CONNECTIONS
+from .._log import log
+from .base import Host, Socket
+
+_FILE_STEP = 4 * 1024 * 1024  # The most that is sent before other connections get a turn.
+_FILE_PROBE = 16 * 1024
+
+
+class Wire(asyncio.Protocol):
+    transport: asyncio.Transport | None = None
+    writing_paused = False  # True exactly while some bytes have not reached the kernel.
+    _time_left = math.inf
+    _flushed: asyncio.Event | None = None
+    _unsent = -1  # At the last tick.
+    _stalled_for = 0.0
+
+    def __init__(self, host: Host, sock: Socket, peer: Any) -> None:
+        self.host = host
+        self.sock = sock
+        self.peername = peer
+        host.slot[CONNECTIONS] += 1
+
+    async def attach(self) -> None:
+        try:
+            await self.host.loop.connect_accepted_socket(lambda: self, cast(Any, self.sock))
+        except OSError as error:
+            self.sock.close()
+            self.connection_lost(error)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(0)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.transport = None
+        self.host.slot[CONNECTIONS] -= 1
+        self.writing_paused = False
+        if self._flushed is not None:
+            self._flushed.set()
+
+    def pause_writing(self) -> None:
+        self.writing_paused = True
+        self._unsent = -1
+        self._flushed = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        self.writing_paused = False
+        assert self._flushed is not None
+        self._flushed.set()
+
+    async def flush(self) -> None:
+        """Wait until the kernel has everything that was written."""
+        if self.writing_paused:
+            assert self._flushed is not None
+            await self._flushed.wait()
+        if self.transport is None:
+            raise ConnectionResetError("Connection lost")
+
+    async def send_file(self, file: int, offset: int, count: int) -> None:
+        end = offset + count
+        while offset < end:
+            await self.flush()
+            assert self.transport is not None
+            if self.transport.is_closing():
+                raise ConnectionResetError("Connection lost")
+            try:
+                sent = os.sendfile(self.sock.fileno(), file, offset, min(end - offset, _FILE_STEP))
+                if sent == _FILE_STEP:
+                    await asyncio.sleep(0)
+            except OSError:
+                # The socket is full, and only its transport may wait on it: so give that a little
+                # to write. A file that cannot be sent this way goes out whole like this, and a
+                # real fault comes up again.
+                piece = os.pread(file, min(end - offset, _FILE_PROBE), offset)
+                self.transport.write(piece)
+                sent = len(piece)
+            if not sent:
+                raise OSError("The file shrank while it was being sent.")
+            offset += sent
+
+    def has_unread_bytes(self) -> bool:
+        try:
+            return bool(self.sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
+    def reset(self) -> None:
+        """Close with a reset. A plain close can pass for the end of a body."""
+        if self.transport is not None:
+            with contextlib.suppress(OSError):
+                self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.transport.abort()
+
+    def tick(self, interval: float) -> None:
+        # Ticks are counted and no clock is read: a request pays nothing for its timeouts, and a
+        # client is not blamed for time in which our loop was blocked.
+        if self.writing_paused:
+            self._watch_reader(interval)
+        elif self._time_left > 0:
+            self._time_left -= interval
+        else:
+            self._time_left = math.inf
+            self.timed_out()
+
+    def timed_out(self) -> None:
+        raise NotImplementedError
+
+    def _watch_reader(self, interval: float) -> None:
+        assert self.transport is not None
+        # The kernel's buffer holds megabytes, so a slow reader's progress shows only there.
+        [queued] = struct.unpack("i", fcntl.ioctl(self.sock, termios.TIOCOUTQ, b"\0\0\0\0"))
+        if queued != self._unsent:
+            self._unsent, self._stalled_for = queued, 0.0
+            return
+        self._stalled_for += interval
+        if self._stalled_for >= self.host.settings.body_timeout:
+            log.debug("Dropped %s, which had stopped reading.", self.peername)
+            self.reset()
+
+
+class Loop(uvloop.Loop):
+    """uvloop, with the sendfile() that it lacks."""
+
+    async def sendfile(
+        self,
+        transport: asyncio.BaseTransport,
+        file: IO[bytes],
+        offset: int = 0,
+        count: int | None = None,
+        *,
+        fallback: bool = True,
+    ) -> int:
+        wire = transport.get_protocol()
+        if wire is None:
+            raise ConnectionResetError("Connection lost")
+        if not isinstance(wire, Wire):
+            raise NotImplementedError
+        if count is None:
+            count = os.fstat(file.fileno()).st_size - offset
+        await wire.send_file(file.fileno(), offset, count)
+        return count

@@ -1,0 +1,47 @@
+"""What `cluster.events()` yields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._primary.worker import Worker
+
+
+@dataclass(frozen=True)
+class Event:
+    """The base of every event."""
+
+
+@dataclass(frozen=True)
+class WorkerStarted(Event):
+    """The process exists, and is starting the app."""
+
+    worker: Worker
+
+
+@dataclass(frozen=True)
+class WorkerReady(Event):
+    """The worker takes connections."""
+
+    worker: Worker
+
+
+@dataclass(frozen=True)
+class WorkerDraining(Event):
+    """The worker was asked to finish its work and exit."""
+
+    worker: Worker
+    reason: str
+
+
+@dataclass(frozen=True)
+class WorkerExited(Event):
+    """The process has ended. `code` and `signal` are both None if its template died first."""
+
+    worker: Worker
+    code: int | None
+    signal: int | None
+    reason: str
+    expected: bool

@@ -1,0 +1,1 @@
+"""What the kernel provides: listeners, processes, descriptors and CPU quotas."""

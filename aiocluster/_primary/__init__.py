@@ -1,0 +1,1 @@
+"""The primary: carries out what `_core` decides, and is the Cluster that users hold."""

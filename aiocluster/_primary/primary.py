@@ -1,0 +1,153 @@
+"""Joins the supervisor to real processes: events go in, and its actions are carried out."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from typing import assert_never
+
+from .._bus.router import Router
+from .._channel.scoreboard import Scoreboard
+from .._core import actions, events
+from .._core.supervisor import Supervisor
+from .._errors import Failure
+from .._events import Event
+from .._log import log
+from .._os.listeners import Listeners
+from .._settings import Settings
+from .origin import Origin
+from .template import Template
+from .worker import Worker
+
+_NO_TICKET = 0
+
+
+class Primary:
+    def __init__(
+        self,
+        settings: Settings,
+        workers: int,
+        origin: Origin,
+        router: Router,
+        publish: Callable[[Event], None],
+    ) -> None:
+        self.listeners = Listeners(settings)
+        self.scoreboard = Scoreboard()
+        self.supervisor = Supervisor(settings, workers)
+        self.router = router
+        self.publish = publish
+        self.workers: dict[int, Worker] = {}
+        self.templates: dict[int, Template] = {}
+        self.finished = asyncio.Event()
+        self.stopped_cleanly = True
+        self._settings = settings
+        self._origin = origin
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[events.Event] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._tickets = count(1)
+        self._answers: dict[int, asyncio.Future[Failure | None]] = {}
+        router._on_overflow = self._on_bus_overflow
+
+    def ask(self, request: Callable[[int], events.Event]) -> asyncio.Future[Failure | None]:
+        """The request goes on to its end even if the future is cancelled."""
+        ticket = next(self._tickets)
+        answer = self._answers[ticket] = self._loop.create_future()
+        self.report(request(ticket))
+        return answer
+
+    def report(self, event: events.Event) -> None:
+        self._events.append(event)
+        if len(self._events) > 1:
+            return  # An action caused it. The supervisor hears of it when all have been done.
+        while self._events:
+            try:
+                for action in self.supervisor.handle(self._events[0], self._loop.time()):
+                    self._perform(action)
+                self._tidy_up(self._events[0])
+            finally:
+                self._events.popleft()
+
+    def replace(self, worker: Worker, reason: str) -> None:
+        if worker.state == "serving":
+            log.info("Replacing worker %d (pid %d): %s.", worker.id, worker.pid, reason)
+        self.report(events.Replace(_NO_TICKET, frozenset({worker.id}), reason))
+
+    def forget(self, worker: Worker, failure: Failure, *, clean: bool) -> None:
+        del self.workers[worker.id]
+        if worker._has_served:
+            self.stopped_cleanly &= clean or not self.supervisor.stopping
+        elif worker._reason is None and worker.generation == self.supervisor.generation:
+            log.error("Worker %d did not start. %s", worker.id, failure)
+        self.report(events.Exited(worker.id, failure))
+
+    def _perform(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartTemplate(generation):
+                self.templates[generation] = Template(
+                    generation,
+                    self._origin,
+                    self._settings,
+                    self.scoreboard,
+                    self.report,
+                    self._on_reaped,
+                )
+            case actions.EndTemplate(generation, kill):
+                self.templates[generation].end(kill=kill)
+            case actions.Fork(id, index, generation):
+                try:
+                    self.workers[id] = Worker(self, self.templates[generation], id, index)
+                except OSError as error:
+                    log.error("Cannot start worker %d: %s.", id, error)
+                    self.report(events.Exited(id, Failure(f"Cannot start a worker: {error}.")))
+            # A worker may be missing here: its exit is then still on its way to the supervisor.
+            case actions.Serve(id):
+                if worker := self.workers.get(id):
+                    worker._serve(self.listeners.sockets)
+            case actions.Drain(id, reason, timeout, stopping):
+                if worker := self.workers.get(id):
+                    worker._drain(reason, timeout, stopping=stopping)
+            case actions.Kill(id, reason):
+                if worker := self.workers.get(id):
+                    worker._kill(reason)
+            case actions.RolloutEnded(_, failure):
+                if failure and self.supervisor.generation and not self.supervisor.stopping:
+                    log.error("The app could not be loaded again. %s", failure)
+            case actions.Answer(ticket, failure):
+                if (answer := self._answers.pop(ticket, None)) and not answer.done():
+                    answer.set_result(failure)
+            case actions.Explain(text):
+                log.info(text)
+            case actions.Finish():
+                self.listeners.remove_files()
+                self.scoreboard.close()
+                self.router._on_overflow = None
+                self.finished.set()
+            case _:
+                assert_never(action)
+
+    def _tidy_up(self, event: events.Event) -> None:
+        if self.supervisor.stopping:
+            self.listeners.close()  # New clients are refused, and do not wait in vain.
+        if isinstance(event, events.Exited | events.TemplateExited):
+            in_use = {worker.generation for worker in self.workers.values()}
+            for generation, template in list(self.templates.items()):
+                if generation not in in_use and not self.supervisor.knows(generation):
+                    del self.templates[generation]
+                    template.release()
+        if self._timer is not None:
+            self._timer.cancel()
+        if (when := self.supervisor.wake_at) != math.inf:
+            # uvloop rounds to a millisecond, and a tick that came early would only ask again.
+            self._timer = self._loop.call_at(when + 0.001, self.report, events.Tick())
+
+    def _on_reaped(self, id: int, status: int) -> None:
+        if worker := self.workers.get(id):
+            worker._on_exit(status)
+
+    def _on_bus_overflow(self, id: int) -> None:
+        worker = self.workers[id]
+        if worker.state == "serving" and not worker._missed_messages:
+            worker._missed_messages = True
+            self.replace(worker, "it fell so far behind on the bus that it missed messages")

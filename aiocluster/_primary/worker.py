@@ -1,0 +1,161 @@
+"""`Worker`: the primary's hold on one worker, and the user's."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+from io import FileIO
+from typing import TYPE_CHECKING, Literal
+
+from .._channel import control, frames
+from .._core import events
+from .._errors import Failure, WorkerGoneError
+from .._events import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted
+from .._log import log
+from .._os import processes
+from .._os.descriptors import private
+
+if TYPE_CHECKING:
+    from .primary import Primary
+    from .template import Template
+
+# Its template tells how a worker ended. If that is paused or stuck, we go on without knowing.
+STATUS_PATIENCE = 1.0
+
+
+class Worker:
+    """One worker process. Its id is never reused; its replacement inherits its index."""
+
+    id: int
+    index: int
+    generation: int
+    pid: int
+    state: Literal["starting", "serving", "draining", "exited"]
+
+    def __init__(self, primary: Primary, template: Template, id: int, index: int) -> None:
+        self.id = id
+        self.index = index
+        self.generation = template.generation
+        self.pid = 0  # Until it says hello. Users do not see it before that.
+        self.state = "starting"
+        self._primary = primary
+        self._template = template
+        self._loop = asyncio.get_running_loop()
+        self._born = self._loop.time()
+        self._pidfd: FileIO | None = None
+        self._failure: Failure | None = None
+        self._reason: str | None = None  # Why we asked it to end.
+        self._has_served = self._killed = self._dead = self._missed_messages = False
+        with contextlib.ExitStack() as on_error:
+            ends = [on_error.enter_context(private(end)) for end in control.pair()]
+            ends += [on_error.enter_context(private(end)) for end in socket.socketpair()]
+            self._slot = primary.scoreboard.claim()
+            on_error.pop_all()
+        self._channel = control.Channel(ends[0], self._on_frame, self._on_channel_end)
+        primary.router._attach(id, ends[2])
+        template.fork(frames.Fork(id, index, self._slot), [ends[1], ends[3]])
+
+    def __repr__(self) -> str:
+        return f"<Worker {self.id} index={self.index} pid={self.pid} {self.state}>"
+
+    async def send(self, type: str, data: object = None) -> None:
+        """Send this worker a message on the bus."""
+        await self._primary.router.send(type, data, to=self.id)
+
+    def kill(self) -> None:
+        """Send SIGKILL. That counts as a crash, so the worker is replaced."""
+        if self.state == "exited":
+            raise WorkerGoneError(f"Worker {self.id} has already exited.")
+        self._sigkill()
+
+    # What the supervisor decides
+
+    def _serve(self, listeners: list[socket.socket]) -> None:
+        self.state = "serving"
+        self._has_served = True
+        self._channel.send(frames.Serve(), listeners)
+        log.debug("Worker %d (pid %d) is ready.", self.id, self.pid)
+        self._primary.publish(WorkerReady(self))
+
+    def _drain(self, reason: str, timeout: float, *, stopping: bool) -> None:
+        self._channel.send(frames.Drain(timeout, stopping))
+        if self.state != "draining":
+            self.state, self._reason = "draining", reason
+            if self.pid:
+                self._primary.publish(WorkerDraining(self, reason))
+
+    def _kill(self, reason: str) -> None:
+        if self._has_served:
+            log.warning("Killing worker %d (pid %d): %s.", self.id, self.pid, reason)
+        self.state, self._reason, self._killed = "draining", reason, True
+        if self.pid:
+            self._sigkill()
+        else:  # Its template has not got to it, and may never. Without us, it would leave at once.
+            self._loop.call_soon(self._on_exit, None)
+
+    def _sigkill(self) -> None:
+        if not self._dead:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    # What the process does
+
+    def _on_frame(self, frame: frames.Frame, fds: list[int] | None) -> None:
+        match frame:
+            case frames.Hello(pid):
+                self.pid = pid
+                if fds:
+                    self._pidfd = private(FileIO(fds[0]))
+                    self._loop.add_reader(fds[0], self._on_death)
+                self._primary.publish(WorkerStarted(self))
+            case frames.Ready():
+                self._primary.report(events.Ready(self.id))
+            case frames.Failed(summary, traceback):
+                self._failure = Failure(summary, traceback)
+            case frames.ReplaceMe(reason):
+                self._primary.replace(self, reason)
+
+    def _on_channel_end(self) -> None:
+        if self._pidfd is None:
+            self._on_death()
+
+    def _on_death(self) -> None:
+        self._stop_watching()
+        if self.pid and self._template.alive:
+            self._loop.call_later(STATUS_PATIENCE, self._on_exit, None)
+        else:
+            self._loop.call_soon(self._on_exit, None)
+
+    def _stop_watching(self) -> None:
+        self._dead = True
+        if self._pidfd is not None and not self._pidfd.closed:
+            self._loop.remove_reader(self._pidfd.fileno())
+            self._pidfd.close()
+
+    def _on_exit(self, status: int | None) -> None:
+        if self.state == "exited":
+            return
+        self._channel.read()
+        self._channel.close()
+        self._stop_watching()
+        if self.pid and status is None:  # Or else its template has done this.
+            processes.kill_group(self.pid)
+        self._primary.router._detach(self.id)
+        self._primary.scoreboard.release(self._slot)
+        self.state = "exited"
+        ending = processes.describe_exit(status)
+        asked = self._reason is not None
+        clean = asked and not self._killed and not status
+        if self._has_served and not self._killed:
+            level = logging.DEBUG if clean else logging.WARNING
+            log.log(level, "Worker %d (pid %d) %s.", self.id, self.pid, ending)
+        if self.pid:
+            code, number = (None, -status) if status and status < 0 else (status, None)
+            self._primary.publish(WorkerExited(self, code, number, self._reason or ending, asked))
+        when = "" if self._has_served else " before it was ready"
+        failure = self._failure or Failure(f"Worker {self.id} {ending}{when}.")
+        self._primary.forget(self, failure, clean=clean)

@@ -1,0 +1,57 @@
+"""The blocking form: run a cluster until it stops, and end as a command would."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+
+import uvloop
+
+from .._errors import ClusterError
+from .._log import log
+from .._os.descriptors import raise_descriptor_limit
+from .._primary.cluster import Cluster
+
+PrimaryFunction = Callable[[Cluster], Awaitable[object]]
+
+
+@contextlib.contextmanager
+def exiting_on_error() -> Iterator[None]:
+    """Our errors say all that is needed. Our traceback would only bury the app's."""
+    try:
+        yield
+    except ClusterError as error:
+        print(f"aiocluster: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None
+
+
+def run_in_foreground(cluster: Cluster, primary: PrimaryFunction | None) -> None:
+    raise_descriptor_limit()
+    uvloop.run(_run(cluster, primary))
+    if not cluster._primary.stopped_cleanly:
+        raise SystemExit(1)
+
+
+async def _run(cluster: Cluster, primary: PrimaryFunction | None) -> None:
+    with cluster._in_foreground():
+        cluster._begin()  # First, so that the template is forked before `primary` opens anything.
+        if primary is None:
+            await cluster._run_to_end()
+            return
+        task = asyncio.create_task(_run_primary(cluster, primary))
+        try:
+            await cluster._run_to_end()
+        finally:
+            await asyncio.sleep(0)  # It may be waiting for this very stop.
+            task.cancel()
+            await asyncio.wait([task])
+
+
+async def _run_primary(cluster: Cluster, primary: PrimaryFunction) -> None:
+    try:
+        await primary(cluster)
+    except Exception as error:
+        if not (isinstance(error, ClusterError) and cluster._primary.supervisor.stopping):
+            log.exception("The primary= function raised.")
+            cluster._primary.stopped_cleanly = False
+            await cluster.stop()

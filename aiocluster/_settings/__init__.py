@@ -1,0 +1,137 @@
+"""Every setting, declared once. Its keyword, flag and variable all come from here."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .._errors import SettingsError
+from . import values
+from .values import choice, integer, positive_seconds, seconds, unless
+
+MAX_WORKERS = 1024
+
+
+def _setting(default: object, parse: Callable[[object], object], help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = _setting("127.0.0.1", values.host, "The address to listen on.")
+    port: int = _setting(8000, values.port, "The port to listen on; 0 picks a free one.")
+    bind: str | Sequence[str] | None = _setting(
+        None,
+        values.addresses,
+        "Instead of host and port, any number of host:port, [::1]:port, unix:PATH or fd:N.",
+    )
+    socket_mode: int | None = _setting(
+        None, values.file_mode, "The permissions of a Unix socket's file, in octal."
+    )
+    workers: int | None = _setting(
+        None,
+        unless("auto", integer(1, MAX_WORKERS)),
+        "How many workers to run. By default, one for each usable core.",
+    )
+    policy: str = _setting("shared", choice("shared"), "How connections reach the workers.")
+    interface: str | None = _setting(
+        None,
+        unless("auto", choice("aiohttp")),
+        "How to call the app. By default, its type or signature tells.",
+    )
+    preload: bool | None = _setting(
+        None,
+        unless("auto", values.boolean),
+        "Whether to load the app once, before forking. By default, when that is safe.",
+    )
+    ready_timeout: float = _setting(
+        60.0, positive_seconds, "Seconds for the app to load, and for a worker to start."
+    )
+    stop_timeout: float = _setting(20.0, seconds, "Seconds for work in flight at a stop.")
+    retire_timeout: float = _setting(
+        300.0, seconds, "Seconds for work in flight when a worker is replaced."
+    )
+    kill_timeout: float = _setting(
+        5.0, positive_seconds, "Seconds from cancelling what is left of that work to SIGKILL."
+    )
+    linger_timeout: float = _setting(30.0, seconds, "Seconds that a drain waits for event streams.")
+    keepalive_timeout: float = _setting(
+        75.0, positive_seconds, "Seconds that an idle connection stays open."
+    )
+    header_timeout: float = _setting(30.0, positive_seconds, "Seconds for a whole request head.")
+    body_timeout: float = _setting(
+        60.0, positive_seconds, "Seconds without progress in reading or writing a body."
+    )
+    log_level: str = _setting(
+        "info",
+        choice("debug", "info", "warning", "error", "critical"),
+        "The lowest level that is logged.",
+    )
+
+    @property
+    def addresses(self) -> list[values.Address]:
+        if self.bind is None:
+            return [values.Address("tcp", self.host, self.port)]
+        return [values.address(text) for text in values.addresses(self.bind)]
+
+
+DECLARED = {setting.name: setting for setting in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"AIOCLUSTER_{name.upper()}"
+
+
+def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
+    """Settings from keywords or flags, as `spell` names them, over those of the environment."""
+    explicit = _read({spell(name): value for name, value in given.items()}, spell)
+    variables = {name: value for name, value in os.environ.items() if value.strip()}
+    ambient = _read(
+        {
+            name: value
+            for name, value in variables.items()
+            if name.startswith(variable("")) and name not in map(variable, explicit)
+        },
+        variable,
+    )
+    if "workers" not in explicit | ambient and "WEB_CONCURRENCY" in variables:
+        ambient["workers"] = parse_setting(
+            "workers", variables["WEB_CONCURRENCY"], "WEB_CONCURRENCY"
+        )
+    if explicit.keys() & {"host", "port"}:
+        ambient.pop("bind", None)
+    return Settings(**ambient | explicit)
+
+
+def parse_setting(name: str, value: object, source: str) -> Any:
+    try:
+        return DECLARED[name].metadata["parse"](value)
+    except ValueError as error:
+        raise SettingsError(f"{source} cannot be {value!r}: give {error}.") from None
+
+
+def _read(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, Any]:
+    names = {spell(name): name for name in DECLARED}
+    parsed = {}
+    for source, value in given.items():
+        if source not in names:
+            raise unknown_setting(source, list(names))
+        if value is not None:
+            parsed[names[source]] = parse_setting(names[source], value, source)
+    if "bind" in parsed and parsed.keys() & {"host", "port"}:
+        raise SettingsError(
+            f"{spell('bind')} takes the place of {spell('host')} and {spell('port')}: "
+            "give one or the other."
+        )
+    return parsed
+
+
+def unknown_setting(name: str, known: Sequence[str]) -> SettingsError:
+    from difflib import get_close_matches
+
+    [nearest] = get_close_matches(name, known, n=1, cutoff=0)
+    return SettingsError(f"There is no setting {name!r}. Did you mean {nearest}?")

@@ -1,0 +1,1 @@
+"""A template: loads one generation of the app, then forks and reaps its workers."""

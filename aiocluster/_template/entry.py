@@ -1,0 +1,56 @@
+"""The two ways in which a template's process begins."""
+
+import asyncio
+import atexit
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+from typing import Any, NoReturn
+
+from .. import _role
+from .._os import processes
+from .._worker.process import disown_finalizers
+from . import safety
+from .loading import Imports, Objects, Script
+from .template import Template
+
+
+def run_fresh() -> NoReturn:
+    """In a new interpreter."""
+    processes.leave_signals_to_primary()
+    _role.supervised = True
+    order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
+    sys.argv = order["argv"]
+    channel = socket.socket(fileno=order["channel"])
+    channel.set_inheritable(False)
+    source = Script(**order["script"]) if "script" in order else Imports(**order["imports"])
+    Template(channel, source, order["kwargs"]).run()
+
+
+def run_forked(
+    channel: socket.socket,
+    source: Objects,
+    kwargs: dict[str, Any] | None,
+    *,
+    caller_is_app: bool,
+    keep_connections: bool,
+) -> NoReturn:
+    """In a fork of the caller, somewhere deep in its stack and its running loop."""
+    os.setsid()
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    processes.leave_signals_to_primary()
+    _role.supervised = True
+    asyncio._set_running_loop(None)
+    safety.cut_off_caller(connections=not keep_connections, spare=channel.fileno())
+    gc.freeze()  # Nothing of the caller's is ever finalised here.
+    disown_finalizers()
+    if not caller_is_app:
+        atexit._clear()
+    if multiprocessing := sys.modules.get("multiprocessing.process"):
+        multiprocessing._children.clear()  # Its exit hook would try to join the caller's.
+    Template(channel, source, kwargs).run()

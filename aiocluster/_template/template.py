@@ -1,0 +1,198 @@
+"""The template's work. It has no event loop and no threads, so it is always safe to fork."""
+
+import contextlib
+import gc
+import math
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from io import FileIO
+from typing import Any, NoReturn
+
+from .. import _role
+from .._channel import control, frames
+from .._channel.scoreboard import DRAINING, Scoreboard, Slot
+from .._errors import Failure
+from .._os import processes
+from .._os.descriptors import private, raise_descriptor_limit
+from .._settings import Settings
+from .._worker import hooks, kinds
+from .._worker import process as worker
+from .._worker.runtime import App, Birth
+from . import safety
+from .loading import Objects, Script, Source
+
+# When the primary dies, a worker that has not begun to drain by then is stuck, and holds the port.
+STUCK_AFTER = 2.0
+
+_RUN_AGAIN = (
+    "The script was run again to load the app. "
+    "Put what only its first run should do under `if aiocluster.is_primary():`."
+)
+
+
+@dataclass
+class Child:
+    id: int
+    pid: int
+    pidfd: FileIO
+    slot: Slot
+
+
+class Template:
+    def __init__(
+        self, channel: socket.socket, source: Source, kwargs: dict[str, Any] | None
+    ) -> None:
+        self._channel = private(channel)
+        self._source = source
+        self._kwargs = kwargs
+        self._children: dict[int, Child] = {}  # By pidfd.
+        self._poll = select.poll()
+        match control.receive(channel):
+            case frames.Load() as order, [lifeline, scoreboard]:
+                self._order = order
+                self._settings = Settings(**order.settings)
+                self._scoreboard = Scoreboard(scoreboard)
+                # Until the app has loaded, nothing here would notice the primary's death.
+                self._lifeline = processes.tie_to(lifeline)
+                os.close(lifeline)
+            case _:
+                processes.exit_now(1)
+
+    def run(self) -> NoReturn:
+        raise_descriptor_limit()
+        if self._order.preload is False:
+            self._serve(None)
+        self._load(self._channel, self._preloaded)
+
+    def _load(self, channel: socket.socket, then: Callable[[App], NoReturn]) -> NoReturn:
+        """Load the app in this process, or tell the primary why that failed."""
+        loading = True
+
+        def loaded(target: Any, lifespan: Any) -> NoReturn:
+            nonlocal loading
+            _role.on_serve = None
+            try:
+                if lifespan is not None:
+                    hooks.require_lifespan(lifespan)
+                if target is not None:
+                    kinds.import_engine(
+                        kinds.kind_of(target, self._settings.interface, self._kwargs)
+                    )
+            except Exception as error:
+                self._fail(channel, Failure.of(error, "while loading"))
+            loading = False
+            then(App(target, self._kwargs, lifespan))
+
+        try:
+            self._source.load(loaded)
+        except BaseException as error:
+            if not loading:
+                raise
+            failure = Failure.of(error, "while loading")
+            if isinstance(self._source, Script):
+                failure = Failure(f"{failure.summary} {_RUN_AGAIN}", failure.traceback)
+            self._fail(channel, failure)
+
+    def _fail(self, channel: socket.socket, failure: Failure) -> NoReturn:
+        _tell(channel, frames.Failed(failure.summary, failure.traceback))
+        processes.exit_now(3)
+
+    def _preloaded(self, app: App) -> NoReturn:
+        # A caller's objects were judged in the caller, before the fork took its threads.
+        judge = self._order.preload is None and not isinstance(self._source, Objects)
+        if judge and (hazard := safety.find_hazard()):
+            _tell(self._channel, frames.Unsafe(hazard))
+            self._exit()
+        self._serve(app)
+
+    def _serve(self, app: App | None) -> NoReturn:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the app ignores it, we could not reap.
+        processes.leave_signals_to_primary()
+        self._held = processes.hold(self._lifeline.fileno())
+        self._read_files = safety.files_being_read()
+        gc.freeze()  # Or collections in the workers would copy every page that they share.
+        _tell(self._channel, frames.Loaded())
+        self._poll.register(self._channel, select.POLLIN)
+        while True:
+            if self._channel.fileno() in self._wait(math.inf):
+                match control.receive(self._channel):
+                    case frames.Fork() as order, fds:
+                        self._fork(order, fds, app)
+                    case _:
+                        break
+        self._poll.unregister(self._channel)
+        self._see_out_orphans()
+        self._exit()
+
+    def _fork(self, order: frames.Fork, fds: list[int] | None, app: App | None) -> None:
+        if fds is None:
+            return  # The primary finds the worker's channel closed.
+        slot = self._scoreboard[order.slot]
+        ends = control_end, bus_end = [socket.socket(fileno=fd) for fd in fds]
+        generation = self._order.generation
+        birth = Birth(
+            order.worker, order.index, generation, self._settings, control_end, bus_end, slot
+        )
+        try:
+            lifeline = os.dup(self._lifeline.fileno())
+            try:
+                pid = processes.fork(partial(self._become_worker, birth, lifeline, app))
+            finally:
+                os.close(lifeline)
+            pidfd = processes.watch(pid)
+        except OSError as error:
+            _tell(birth.control, frames.Failed(f"Cannot fork a worker: {error.strerror}.", ""))
+        else:
+            self._children[pidfd.fileno()] = Child(order.worker, pid, pidfd, slot)
+            self._poll.register(pidfd, select.POLLIN)
+        finally:
+            for end in ends:
+                end.close()
+
+    def _become_worker(self, birth: Birth, lifeline: int, app: App | None) -> NoReturn:
+        for child in self._children.values():
+            child.pidfd.close()
+        worker.begin(birth, lifeline)
+        safety.reopen(self._read_files)
+        if app is None:
+            self._load(birth.control, partial(worker.run, birth))
+        worker.run(birth, app)
+
+    def _wait(self, timeout: float) -> list[int]:
+        """Reap the workers that end within `timeout`. Returns whatever became readable."""
+        ready = [fd for fd, _ in self._poll.poll(None if timeout == math.inf else timeout * 1000)]
+        for fd in self._children.keys() & ready:
+            child = self._children.pop(fd)
+            self._poll.unregister(fd)
+            child.pidfd.close()
+            processes.kill_group(child.pid)  # Before reaping, while the number cannot be reused.
+            status = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+            _tell(self._channel, frames.Reaped(child.id, status))
+        return ready
+
+    def _see_out_orphans(self) -> None:
+        """The primary has gone. Its workers drain by themselves; kill those that cannot."""
+        began = time.monotonic()
+        deadline = self._settings.stop_timeout + self._settings.kill_timeout
+        while self._children:
+            waited = time.monotonic() - began
+            for child in self._children.values():
+                if waited >= (deadline if child.slot[DRAINING] else STUCK_AFTER):
+                    os.kill(child.pid, signal.SIGKILL)
+            self._wait(0.1)
+
+    def _exit(self) -> NoReturn:
+        """The app's atexit hooks are its workers' to run. Its temporary files are ours."""
+        worker.run_finalizers()
+        processes.exit_now(0)
+
+
+def _tell(channel: socket.socket, frame: frames.Frame) -> None:
+    with contextlib.suppress(ConnectionError):
+        control.send(channel, frame)

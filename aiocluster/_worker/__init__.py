@@ -1,0 +1,1 @@
+"""A worker: starting the app, accepting, draining and exiting."""

@@ -1,0 +1,108 @@
+"""Finishing a worker's work in stages, within a deadline."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Collection
+
+from .._engines.base import Activity, Connection, Host
+from .._log import count, log
+
+STEP = 0.01
+IDLE_GRACE = 0.25  # For a request that is already on its way over an idle connection.
+WEBSOCKET_SPREAD = 3.0  # So that their clients do not all reconnect at once.
+REPORT_AFTER = 1.0
+
+GOING_AWAY = 1001
+SERVICE_RESTART = 1012
+
+_NOUNS = {
+    Activity.IDLE: "idle connection",
+    Activity.WORK: "request",
+    Activity.WEBSOCKET: "WebSocket",
+    Activity.EVENT_STREAM: "event stream",
+}
+
+
+class Drain:
+    def __init__(self, host: Host, tasks: Collection[asyncio.Task[None]]) -> None:
+        """`tasks` is a live view of the work in flight that belongs to no connection."""
+        self._host = host
+        self._tasks = tasks
+        self._began = host.loop.time()
+        self._timeout = math.inf
+        self._stopping = False
+        self._told: set[Connection] = set()
+        self._ended: set[Connection] = set()
+        self._last_websocket_at: float | None = None
+
+    def limit(self, timeout: float, *, stopping: bool) -> None:
+        """Have it over within `timeout` from now. A stop can come in the middle of a drain."""
+        self._timeout = min(self._timeout, self._elapsed() + timeout)
+        self._stopping |= stopping
+
+    async def run(self) -> None:
+        self._host.draining = True
+        reported = False
+        while self._host.connections or self._tasks:
+            elapsed = self._elapsed()
+            groups: dict[Activity, list[Connection]] = {activity: [] for activity in Activity}
+            for connection in self._host.connections:
+                groups[connection.activity].append(connection)
+            self._advance(groups, elapsed)
+            if elapsed >= self._timeout:
+                await self._cancel_the_rest()
+                return
+            if elapsed >= REPORT_AFTER and not reported:
+                reported = True
+                log.info("Waiting up to %.0f s for %s.", self._timeout - elapsed, self._summary())
+            await asyncio.sleep(min(max(STEP, elapsed / 10), 0.25, self._timeout - elapsed))
+
+    def _advance(self, groups: dict[Activity, list[Connection]], elapsed: float) -> None:
+        linger = min(self._host.settings.linger_timeout, self._timeout)
+        if elapsed >= min(IDLE_GRACE, self._timeout):
+            for connection in groups[Activity.IDLE]:
+                connection.close_if_idle()
+        # Requests may still have something to say to WebSockets, but cannot hold them for long.
+        if not groups[Activity.WORK] or elapsed >= min(linger, self._timeout / 2):
+            self._close_websockets(groups[Activity.WEBSOCKET], elapsed)
+        if elapsed >= linger:
+            # A WebSocket's handler that is still here has not noticed that it is closed.
+            closed = self._told.intersection(groups[Activity.WEBSOCKET])
+            for connection in {*groups[Activity.EVENT_STREAM], *closed} - self._ended:
+                self._ended.add(connection)
+                connection.end_stream()
+
+    def _close_websockets(self, websockets: list[Connection], elapsed: float) -> None:
+        waiting = [connection for connection in websockets if connection not in self._told]
+        if not waiting:
+            return
+        if self._last_websocket_at is None:
+            spread = min(WEBSOCKET_SPREAD, len(waiting) * STEP, (self._timeout - elapsed) / 2)
+            self._last_websocket_at = elapsed + spread
+        steps_left = max((self._last_websocket_at - elapsed) / max(STEP, elapsed / 10), 1)
+        for connection in waiting[: math.ceil(len(waiting) / steps_left)]:
+            self._told.add(connection)
+            connection.close_websocket(GOING_AWAY if self._stopping else SERVICE_RESTART)
+
+    async def _cancel_the_rest(self) -> None:
+        await asyncio.sleep(STEP)  # What was just closed or ended gets to say so.
+        if self._host.connections or self._tasks:
+            examples = [connection.describe() for connection in list(self._host.connections)[:5]]
+            log.warning("Time is up: cancelling %s. %s", self._summary(), "; ".join(examples))
+        for connection in list(self._host.connections):
+            connection.abort()
+        for task in self._tasks:
+            task.cancel()
+        # The other half is for the app's clean-up, even if a handler ignores its cancellation.
+        patience = self._elapsed() + self._host.settings.kill_timeout / 2
+        while (self._host.connections or self._tasks) and self._elapsed() < patience:
+            await asyncio.sleep(STEP)
+
+    def _summary(self) -> str:
+        counts = Counter(_NOUNS[connection.activity] for connection in self._host.connections)
+        counts["background task"] = len(self._tasks)
+        return ", ".join(count(number, noun) for noun, number in counts.items() if number)
+
+    def _elapsed(self) -> float:
+        return self._host.loop.time() - self._began

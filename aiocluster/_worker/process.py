@@ -1,0 +1,97 @@
+"""A worker as a process: from just after the fork to its exit."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import weakref
+from io import FileIO
+from typing import Any, NoReturn
+
+from .._bus.worker import bus
+from .._channel import control, frames
+from .._engines.wire import Loop
+from .._log import log
+from .._os import processes
+from .._os.descriptors import private
+from .runtime import App, Birth, Runtime
+
+_lifeline: FileIO | None = None
+
+
+def begin(birth: Birth, lifeline: int) -> None:
+    """Before any of the app's code runs here."""
+    global _lifeline
+    os.setpgid(0, 0)
+    processes.leave_signals_to_primary()
+    _lifeline = processes.tie_to(lifeline)
+    os.close(lifeline)
+    private(birth.control)
+    private(birth.bus)
+    # From us and not the template, so that the primary can watch us even if the template dies.
+    with processes.watch(os.getpid()) as pidfd, contextlib.suppress(ConnectionError):
+        control.send(birth.control, frames.Hello(os.getpid()), [pidfd])
+    disown_finalizers()
+    if "numpy.random" in sys.modules:  # Unlike `random`, it does not reseed itself in a fork.
+        sys.modules["numpy.random"].seed()
+    pid = os.getpid()
+    os.register_at_fork(after_in_child=lambda: _leave_worker_behind(pid))
+
+
+def run(birth: Birth, app: App) -> NoReturn:
+    async def live() -> int:
+        return await Runtime(birth).run(app)
+
+    loop = Loop()
+    asyncio.set_event_loop(loop)
+    main = loop.create_task(live())
+    while not main.done():
+        try:
+            loop.run_until_complete(main)
+        except (SystemExit, KeyboardInterrupt):
+            # asyncio lets these out of any task. The requests in flight should not pay for it.
+            log.exception("A task tried to exit the worker, which goes on.")
+    loop.run_until_complete(_end_leftovers(birth.settings.kill_timeout / 4))
+    _exit(main.result())
+
+
+async def _end_leftovers(timeout: float) -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=timeout)
+    await asyncio.get_running_loop().shutdown_asyncgens()
+
+
+def _exit(code: int) -> NoReturn:
+    """The interpreter's own order. It cannot do this itself, since we never return to it."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    run_finalizers()
+    if os.getppid() != os.getsid(0):  # The template, which would end our group, has died.
+        processes.flush_output()
+        processes.kill_group(os.getpid())
+    processes.exit_now(code)
+
+
+def disown_finalizers() -> None:
+    """Those made before a fork, such as a TemporaryDirectory's, are for their maker to run."""
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+
+
+def run_finalizers() -> None:
+    weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+
+
+def _leave_worker_behind(worker: int) -> None:
+    """In a child that the app forks, such as a process pool's."""
+    if os.getppid() == worker:
+        bus._disconnect()
+        signal.set_wakeup_fd(-1)
+        for number in processes.PRIMARY_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,148 @@
+"""A worker's life on its loop: start the app, serve when told to, drain when told to."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from .._bus.worker import bus
+from .._channel import frames
+from .._channel.control import Channel
+from .._channel.scoreboard import DRAINING, Slot
+from .._engines.base import Engine, Host
+from .._errors import Failure
+from .._log import configure_logging, log
+from .._os.descriptors import private_source
+from .._settings import Settings
+from . import current, hooks, kinds
+from .accepting import Acceptor
+from .draining import Drain
+
+# A TERM that was sent to the whole service reaches the primary too. This lets it get there first.
+TERM_PATIENCE = 0.5
+
+
+@dataclass(frozen=True)
+class Birth:
+    """What a template gives a worker."""
+
+    id: int
+    index: int
+    generation: int
+    settings: Settings
+    control: socket.socket
+    bus: socket.socket
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class App:
+    target: Any
+    kwargs: dict[str, Any] | None
+    lifespan: hooks.Lifespan | None
+
+
+class Runtime:
+    def __init__(self, birth: Birth) -> None:
+        self._birth = birth
+        self._settings = birth.settings
+        self._host = Host(birth.settings, birth.slot)
+        self._loop = self._host.loop
+        self._channel = Channel(birth.control, self._on_frame, self._on_primary_gone)
+        self._me = current.current = current.CurrentWorker(
+            birth.id, birth.index, birth.generation, self._channel.send
+        )
+        self._starting = asyncio.current_task()
+        self._engine: Engine | None = None
+        self._acceptor: Acceptor | None = None
+        self._drain: Drain | None = None
+        bus._connect(birth.bus)
+        private_source(lambda: [connection.sock for connection in self._host.connections])
+
+    async def run(self, app: App) -> int:
+        """Returns the exit code."""
+        self._loop.add_signal_handler(signal.SIGTERM, self._on_term)
+        code = 0
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                # Caught inside, so that what did start is cleaned up as after any other end.
+                if await self._start(app, stack):
+                    await self._me.draining.wait()
+                    await self._finish_work()
+                elif self._drain is None:
+                    code = 3
+        except Exception:
+            log.exception("The app raised while cleaning up.")
+            code = 1
+        await bus._flush()
+        return code
+
+    async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
+        try:
+            interface = self._settings.interface
+            target = await kinds.build(app.target, interface, app.kwargs)
+            configure_logging(self._settings.log_level, f"worker {self._me.id}")
+            bus._set_reading(True)
+            for lifespan in dict.fromkeys(filter(None, [*hooks.lifespans, app.lifespan])):
+                await stack.enter_async_context(hooks.as_context(lifespan))
+            if target is not None:
+                self._engine = kinds.engine_for(kinds.kind_of(target, interface))(
+                    target, self._host
+                )
+                await stack.enter_async_context(self._engine.running())
+        except BaseException as error:
+            if self._drain is None:
+                self._channel.send(frames.Failed(**vars(Failure.of(error, "while starting"))))
+            elif self._starting is not None:
+                self._starting.uncancel()
+            return False
+        finally:
+            self._starting = None
+        # From here on, handlers see the context variables that the start-up set.
+        self._host.begin_serving()
+        bus._set_reading(True)
+        self._channel.send(frames.Ready())
+        return True
+
+    async def _finish_work(self) -> None:
+        assert self._drain is not None
+        if self._engine is not None:
+            bus._start(self._announce_drain(self._engine))
+        await self._drain.run()
+
+    async def _announce_drain(self, engine: Engine) -> None:
+        try:
+            await engine.announce_drain()
+        except Exception:
+            log.exception("The app raised on being told of the drain.")
+
+    def _on_frame(self, frame: frames.Frame, fds: list[int] | None) -> None:
+        match frame:
+            case frames.Serve() if fds is None:
+                log.error("No descriptors are left for the listening sockets.")
+                os._exit(1)
+            case frames.Serve() if fds and self._engine is not None:
+                self._acceptor = Acceptor(fds, self._engine)
+            case frames.Drain(timeout, stopping):
+                self._begin_drain(timeout, stopping=stopping)
+
+    def _on_primary_gone(self) -> None:
+        log.warning("The primary has gone. Finishing the work in flight.")
+        self._begin_drain(self._settings.stop_timeout, stopping=True)
+
+    def _on_term(self) -> None:
+        self._loop.call_later(TERM_PATIENCE, self._channel.send, frames.ReplaceMe("SIGTERM"))
+
+    def _begin_drain(self, timeout: float, *, stopping: bool) -> None:
+        if self._drain is None:
+            self._drain = Drain(self._host, bus._running)
+            if self._acceptor is not None:
+                self._acceptor.close(take_queued=stopping)
+            self._birth.slot[DRAINING] = 1
+            self._me.draining.set()
+            if self._starting is not None:
+                self._starting.cancel()
+        self._drain.limit(timeout, stopping=stopping)

@@ -1,0 +1,63 @@
+"""Ways of taking one figure from a running server."""
+
+import os
+import re
+import signal
+import statistics
+import subprocess
+import time
+from dataclasses import dataclass
+
+from .servers import APPS, Running, cores
+
+BROWSER_HEADERS = (  # With Host, which wrk adds, there are seven.
+    "User-Agent: Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
+    "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
+    "Accept-Language: en-US,en;q=0.5",
+    "Accept-Encoding: gzip, deflate, br, zstd",
+    "Cookie: session=7f3a9c0e5b1d4f6a8c2e; theme=dark",
+)
+
+
+@dataclass(frozen=True)
+class Throughput:
+    path: str = "/"
+    keep_alive: bool = True
+    script: str | None = None
+
+    unit = "requests/s"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        self._wrk(server, 1)  # To warm it up.
+        return self._wrk(server, seconds)
+
+    def _wrk(self, server: Running, seconds: int) -> float:
+        command = ["taskset", "-c", str(cores()[1]), "wrk", "-t1", "-c64", f"-d{seconds}s"]
+        connection = "keep-alive" if self.keep_alive else "close"
+        for header in (*BROWSER_HEADERS, f"Connection: {connection}"):
+            command += ["-H", header]
+        if self.script:
+            command += ["-s", str(APPS / self.script)]
+        command += ["--timeout", "10s", f"http://127.0.0.1:{server.port}{self.path}"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if "Non-2xx" in report or "Socket errors" in report:
+            raise RuntimeError(f"Some requests failed, so the figure is void:\n{report}")
+        return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
+
+
+class Recovery:
+    """From SIGKILL of every worker to the next answer."""
+
+    unit = "ms"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        return statistics.median(self._once(server) for _ in range(3))
+
+    def _once(self, server: Running) -> float:
+        time.sleep(5.5)  # Or it would be a crash loop, which servers slow down on purpose.
+        workers = server.workers()
+        began = time.perf_counter()
+        for pid in workers:
+            os.kill(pid, signal.SIGKILL)
+        server.wait_for_answer()
+        return (time.perf_counter() - began) * 1000

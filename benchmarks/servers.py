@@ -1,0 +1,136 @@
+"""Starting and stopping each server, with the best settings that we know for it."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+APPS = Path(__file__).parent / "apps"
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    command: str  # With {port} and {workers}. One that starts with -m is Python's.
+    workers: int = 1
+    pinned: bool = True  # To the first core, leaving the second to the client.
+
+
+def aiocluster(app: str = "aiohttp_app:app", name: str = "aiocluster", **how) -> Server:
+    return Server(name, f"-m aiocluster run {app} --port {{port}} --workers {{workers}}", **how)
+
+
+def gunicorn(app: str = "aiohttp_app:app", flags: str = "", **how) -> Server:
+    return Server(
+        f"gunicorn {flags}".strip(),
+        f"-m gunicorn {app} -k aiohttp.GunicornUVLoopWebWorker -b 127.0.0.1:{{port}} "
+        f"-w {{workers}} --keep-alive 75 --backlog 4096 {flags}",
+        **how,
+    )
+
+
+def uvicorn(app: str = "asgi_app:asgi", **how) -> Server:
+    return Server(
+        "uvicorn (ASGI)",
+        f"-m uvicorn {app} --port {{port}} --workers {{workers}} --loop uvloop --http httptools "
+        "--no-access-log --no-proxy-headers --lifespan off --timeout-keep-alive 75 --backlog 4096",
+        **how,
+    )
+
+
+def granian(interface: str = "asgi", app: str = "asgi_app", **how) -> Server:
+    mode = "asginl" if interface == "asgi" else interface
+    return Server(
+        f"granian ({interface.upper()})",
+        f"-m granian {app}:{interface} --interface {mode} --port {{port}} --workers {{workers}} "
+        "--loop uvloop --http 1 --no-ws --backlog 4096",
+        **how,
+    )
+
+
+def node(script: str = "node_app.js", **how) -> Server:
+    return Server("Node cluster", f"node {script} {{port}} {{workers}}", **how)
+
+
+@dataclass(frozen=True)
+class Running:
+    pid: int
+    port: int
+
+    def get(self, path: str = "/") -> bytes:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
+        with contextlib.closing(connection):
+            connection.request("GET", path, headers={"Accept-Language": "en"})
+            return connection.getresponse().read()
+
+    def wait_for_answer(self) -> None:
+        deadline = time.monotonic() + 30
+        while True:
+            try:
+                self.get()
+                return
+            except (OSError, http.client.HTTPException):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001)
+
+    def workers(self) -> list[int]:
+        return [pid for pid in _family(self.pid) if not _children(pid)]
+
+
+@contextlib.contextmanager
+def running(server: Server, environment: dict[str, str]) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = server.command.format(port=port, workers=server.workers).split()
+    if command[0] == "-m":
+        command.insert(0, sys.executable)
+    if server.pinned:
+        command = ["taskset", "-c", str(cores()[0]), *command]
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(
+            command, cwd=APPS, env=os.environ | environment, stdout=output, stderr=output
+        )
+        try:
+            started = Running(process.pid, port)
+            started.wait_for_answer()
+            time.sleep(0.5 * (server.workers - 1))  # The first answer speaks for one worker.
+            yield started
+        except Exception:
+            output.seek(0)
+            print(output.read()[-4000:], file=sys.stderr)
+            raise
+        finally:
+            _stop(process)
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def _stop(process: subprocess.Popen) -> None:
+    family = _family(process.pid)
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(5)
+    for pid in family:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    process.wait()
+
+
+def _children(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in lists for child in file.read_text().split()]
+
+
+def _family(pid: int) -> list[int]:
+    return [pid, *(member for child in _children(pid) for member in _family(child))]
