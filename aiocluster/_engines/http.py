@@ -5,12 +5,15 @@ looked at until the kernel has all of the last one's response.
 """
 
 import asyncio
-import math
+import socket
+from asyncio import Task
+from math import inf
 from typing import Any, Final
 
 from .._channel.scoreboard import BEGUN, ENDED
 from .._log import log
 from .base import Activity, Host, Socket
+from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
 from .wire import Wire
 
@@ -18,6 +21,8 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_LINE_BYTES = 8190
 MAX_HELD_BYTES = 64 * 1024  # Of pipelined input. Past it, reading pauses.
 CLOSE_TIMEOUT = 2.0  # For a client to stop sending, once we have answered and are closing.
+
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 # What the next bytes from the client are. Plain numbers, since an Enum member is slow to look up.
 IDLE: Final = 0  # The start of a request.
@@ -30,25 +35,63 @@ CLOSED: Final = 6
 
 
 class HttpConnection(Wire):
-    max_head_bytes = MAX_HEAD_BYTES
-    max_line_bytes = MAX_LINE_BYTES
+    __slots__ = (
+        "_body_left",
+        "_buffer",
+        "_chunks",
+        "_client_finished",
+        "_parsed",
+        "_phase",
+        "_tunnel_after_body",
+        "body_fault",
+        "body_paused",
+        "keep_alive_allowed",
+        "max_head_bytes",
+        "max_line_bytes",
+        "task",
+    )
 
-    task: asyncio.Task[None] | None = None  # The handler's.
-    keep_alive_allowed = True
-    body_paused = False  # The app has more of the body than it has read.
-    body_fault: Refusal | None = None
-    _phase = IDLE
-    _parsed = 0  # How much of the head in the buffer the parser has seen.
-    _body_left = 0
-    _chunks: ChunkedBody | None = None
-    _tunnel_after_body = False
-    _client_finished = False
-
-    def __init__(self, host: Host, sock: Socket, peer: Any) -> None:
+    def __init__(
+        self, host: Host, sock: Socket, peer: Any, max_line_bytes: int, max_head_bytes: int
+    ) -> None:
         Wire.__init__(self, host, sock, peer)
+        self.max_line_bytes = max_line_bytes
+        self.max_head_bytes = max_head_bytes
+        self.task: asyncio.Task[None] | None = None  # The handler's.
+        self.keep_alive_allowed = True
+        self.body_paused = False  # The app has more of the body than it has read.
+        self.body_fault: Refusal | None = None
+        self._phase = IDLE
         self._buffer = bytearray()
-        self._time_left = host.settings.header_timeout
+        self._parsed = 0  # How much of the head in the buffer the parser has seen.
+        self._tunnel_after_body = False
+        self._client_finished = False
         host.connections.add(self)
+
+    def open(self) -> None:
+        """The first request has often arrived already, so read it without waiting a turn."""
+        try:
+            data = self.sock.recv(MAX_HELD_BYTES, _DONT_WAIT)
+        except OSError:
+            data = b""
+        # Only a guess, and either way is right for any request. Proxies often send these.
+        if (b"onnection: close" in data or b" HTTP/1.0\r" in data) and not data.startswith(b"CON"):
+            self.transport = Direct(self)
+            self.data_received(data)
+            if self._phase != HELD:
+                self.attach()
+        else:
+            if data:
+                self._phase = HEAD
+                self._buffer += data
+            self.attach()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        unread = self.transport is None and self._buffer
+        Wire.connection_made(self, transport)
+        if unread:
+            self._phase = IDLE
+            self._read_buffer()
 
     # What an adapter provides
 
@@ -126,7 +169,7 @@ class HttpConnection(Wire):
 
     def _begin(self, data: Data, start: int, end: int) -> int:
         """Start the request whose head ends at `end`. Returns where its bytes in `data` end."""
-        self._time_left = math.inf
+        self._time_left = inf
         self._phase = HELD
         try:
             if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
@@ -140,7 +183,10 @@ class HttpConnection(Wire):
         host = self.host
         host.slot[BEGUN] += 1
         # Not a copy of the current context, which may be that of the request before.
-        self.task = host.loop.create_task(self.respond(), context=host.context.copy())
+        if host.loop.get_task_factory() is None:  # The name saves formatting a new one.
+            self.task = Task(self.respond(), loop=host.loop, name="request", context=host.context.copy())
+        else:
+            self.task = host.loop.create_task(self.respond(), context=host.context.copy())
         return end
 
     def _take_body(self, data: Data, start: int, *, wanted: bool) -> int:
@@ -153,7 +199,7 @@ class HttpConnection(Wire):
             end = self._chunks.scan(data, start)
             done = self._chunks.done
         if wanted:  # An unwanted body gets body_timeout for all of its rest.
-            self._time_left = math.inf if done else self.host.settings.body_timeout
+            self._time_left = inf if done else self.host.settings.body_timeout
             self.parse_body(data[start:end])
         if done:
             self._phase = TUNNEL if self._tunnel_after_body else HELD
@@ -172,7 +218,7 @@ class HttpConnection(Wire):
 
     def abandon_body(self, refusal: Refusal) -> None:
         self._phase = IGNORED
-        self._time_left = math.inf
+        self._time_left = inf
         self.keep_alive_allowed = False
         if self.task is None:
             self.close()
@@ -219,6 +265,13 @@ class HttpConnection(Wire):
 
     # Between requests
 
+    def write_last(self, data: bytes) -> None:
+        """Write a response that `finish` will follow with a close."""
+        if type(self.transport) is Direct:
+            self.transport.write(data, last=True)
+        elif self.transport is not None:
+            self.transport.write(data)
+
     def finish(self, keep_alive: bool) -> None:
         """The handler has returned, and its response is written."""
         self.task = None
@@ -237,6 +290,8 @@ class HttpConnection(Wire):
     def _next_request(self) -> None:
         if self.writing_paused:
             return
+        if self.attaching is None:
+            self.attach()
         self._phase = IDLE
         self._time_left = self.host.settings.keepalive_timeout
         if self._buffer:

@@ -15,26 +15,44 @@ import uvloop
 from .._channel.scoreboard import CONNECTIONS
 from .._log import log
 from .base import Host, Socket
+from .direct import Direct
 
 _FILE_STEP = 4 * 1024 * 1024  # The most that is sent before other connections get a turn.
 _FILE_PROBE = 16 * 1024
 
 
 class Wire(asyncio.Protocol):
-    transport: asyncio.Transport | None = None
-    writing_paused = False  # True exactly while some bytes have not reached the kernel.
-    _time_left = math.inf
-    _flushed: asyncio.Event | None = None
-    _unsent = -1  # At the last tick.
-    _stalled_for = 0.0
+    # Slots here and in subclasses: an attribute with a default on its class is slow to read.
+    __slots__ = (
+        "_flushed",
+        "_stalled_for",
+        "_time_left",
+        "_unsent",
+        "attaching",
+        "host",
+        "peername",
+        "sock",
+        "transport",
+        "writing_paused",
+    )
 
     def __init__(self, host: Host, sock: Socket, peer: Any) -> None:
         self.host = host
         self.sock = sock
         self.peername = peer
+        self.transport: asyncio.Transport | None = None
+        self.attaching: asyncio.Task[None] | None = None
+        self.writing_paused = False  # True exactly while some bytes have not reached the kernel.
+        self._flushed: asyncio.Event | None = None
+        self._time_left = host.settings.header_timeout
         host.slot[CONNECTIONS] += 1
 
-    async def attach(self) -> None:
+    def attach(self) -> None:
+        """Give the socket a real transport, which reads it from then on."""
+        if self.attaching is None:
+            self.attaching = self.host.loop.create_task(self._attach())
+
+    async def _attach(self) -> None:
         try:
             await self.host.loop.connect_accepted_socket(lambda: self, cast(Any, self.sock))
         except OSError as error:
@@ -42,8 +60,12 @@ class Wire(asyncio.Protocol):
             self.connection_lost(error)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        stand_in, self.transport = self.transport, cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(0)
+        if isinstance(stand_in, Direct):
+            stand_in.hand_over(self.transport)
+            if self.writing_paused and not self.transport.get_write_buffer_size():
+                self.resume_writing()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.transport = None
@@ -53,9 +75,10 @@ class Wire(asyncio.Protocol):
             self._flushed.set()
 
     def pause_writing(self) -> None:
-        self.writing_paused = True
-        self._unsent = -1
-        self._flushed = asyncio.Event()
+        if not self.writing_paused:
+            self.writing_paused = True
+            self._flushed = asyncio.Event()
+            self._unsent = -1  # At the last tick.
 
     def resume_writing(self) -> None:
         self.writing_paused = False
@@ -77,6 +100,8 @@ class Wire(asyncio.Protocol):
             assert self.transport is not None
             if self.transport.is_closing():
                 raise ConnectionResetError("Connection lost")
+            if type(self.transport) is Direct:
+                self.sock.setblocking(False)
             try:
                 sent = os.sendfile(self.sock.fileno(), file, offset, min(end - offset, _FILE_STEP))
                 if sent == _FILE_STEP:
@@ -106,6 +131,8 @@ class Wire(asyncio.Protocol):
             self.transport.abort()
 
     def tick(self, interval: float) -> None:
+        if type(self.transport) is Direct:
+            self.attach()  # This is taking a while, so it is worth knowing if the client leaves.
         # Ticks are counted and no clock is read: a request pays nothing for its timeouts, and a
         # client is not blamed for time in which our loop was blocked.
         if self.writing_paused:

@@ -12,7 +12,7 @@ lifespans: list[Lifespan] = []
 
 
 def lifespan(function: L) -> L:
-    """Run an async generator in each worker: set-up before it is ready, clean-up after its drain."""
+    """Run an async generator in each worker: set-up before it is ready, clean-up once drained."""
     require_lifespan(function)
     lifespans.append(function)
     return function

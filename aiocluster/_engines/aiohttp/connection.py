@@ -2,32 +2,36 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.web_protocol import PayloadAccessError, RequestPayloadError
 
-from ..base import Activity
+from ..base import Activity, Socket
 from ..http import BODY, CLOSE_TIMEOUT
 from . import plain
 from .protocol import AiohttpProtocol
 from .request import InvitingReader, Request, Writer
+
+if TYPE_CHECKING:
+    from .engine import AiohttpEngine
 
 _EXPECT = hdrs.EXPECT
 _new = object.__new__
 
 
 class AiohttpConnection(AiohttpProtocol):
-    # These are set only when a response goes out through aiohttp's own writer.
-    writer: Writer | None = None
-    response: web.StreamResponse | None = None
-    _ending_stream = False
-    _goodbye: asyncio.Task[None] | None = None
+    __slots__ = ("_ending_stream", "_goodbye", "response", "writer")
 
-    def open(self) -> None:
-        self._opening = self.host.loop.create_task(self.attach())
+    def __init__(self, engine: "AiohttpEngine", sock: Socket, peer: Any) -> None:
+        AiohttpProtocol.__init__(self, engine, sock, peer)
+        # These two are set only when a response goes out through aiohttp's own writer.
+        self.writer: Writer | None = None
+        self.response: web.StreamResponse | None = None
+        self._ending_stream = False
+        self._goodbye: asyncio.Task[None] | None = None
 
     async def respond(self) -> None:
         message, payload, engine = self.message, self.payload, self.engine
@@ -59,7 +63,9 @@ class AiohttpConnection(AiohttpProtocol):
             ):
                 keep_alive = keep_alive and response._keep_alive is not False
                 if data := plain.serialize(response, keep_alive):  # type: ignore[arg-type]
-                    if self.transport is not None:
+                    if not keep_alive:
+                        self.write_last(data)
+                    elif self.transport is not None:
                         self.transport.write(data)
                     return
             keep_alive = False

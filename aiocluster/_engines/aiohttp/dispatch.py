@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from types import FunctionType
-from typing import NamedTuple
 
 import aiohttp
 from aiohttp import hdrs, web
@@ -19,6 +18,7 @@ from aiohttp.web_urldispatcher import AbstractResource, AbstractRoute
 
 from .request import Request
 
+_EXPECT = hdrs.EXPECT
 _AIOHTTP_FILES = os.path.dirname(aiohttp.__file__) + os.sep
 
 
@@ -31,10 +31,10 @@ def is_stock(cls: type, *methods: str) -> bool:
     )
 
 
-class _Candidate(NamedTuple):
-    path: str  # Of a plain resource.
-    match: Callable[[str], re.Match[str] | None] | None  # Of a variable one.
-    routes: Mapping[str, tuple[AbstractRoute, Handler]] | None  # By method. None: ask aiohttp.
+# A plain resource's path or a variable one's matcher, and its routes by method.
+# No routes: it is of another kind, and aiohttp must be asked.
+_Matcher = Callable[[str], re.Match[str] | None]
+_Candidate = tuple[str, _Matcher | None, Mapping[str, tuple[AbstractRoute, Handler]] | None]
 
 
 class Dispatcher:
@@ -58,7 +58,7 @@ class Dispatcher:
         index = self._index
         message = request._message
         path = message.url.raw_path
-        if not index or "%" in path or hdrs.EXPECT in message.headers:
+        if not index or "%" in path or _EXPECT in message.headers:
             return self._fallback
         # The router's order: the longest fixed prefix first, then as they were registered.
         prefix = path
@@ -83,11 +83,11 @@ class Dispatcher:
 
 def _candidate(resource: AbstractResource, app: web.Application) -> _Candidate:
     if type(resource) is not web.PlainResource and type(resource) is not web.DynamicResource:
-        return _Candidate("", None, None)
+        return ("", None, None)
     routes = {route.method: (route, _in_middlewares(route.handler, app)) for route in resource}
     if isinstance(resource, web.PlainResource):
-        return _Candidate(resource.canonical, None, routes)
-    return _Candidate("", resource._pattern.fullmatch, routes)
+        return (resource.canonical, None, routes)
+    return ("", resource._pattern.fullmatch, routes)
 
 
 def _in_middlewares(handler: Handler, app: web.Application) -> Handler:

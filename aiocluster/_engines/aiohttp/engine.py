@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -12,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from ..._log import log
 from ..base import Host, Socket
-from ..http import MAX_LINE_BYTES
+from ..http import MAX_HEAD_BYTES, MAX_LINE_BYTES
 from .connection import AiohttpConnection
 from .dispatch import Dispatcher, is_stock
 from .request import request_class
@@ -29,6 +30,10 @@ class Options:
     auto_decompress: bool = True
     handler_cancellation: bool = False
     logger: logging.Logger = log
+
+    @cached_property
+    def max_head_bytes(self) -> int:
+        return max(MAX_HEAD_BYTES, 4 * self.max_field_size, 4 * self.max_line_size)
 
 
 class AiohttpEngine:

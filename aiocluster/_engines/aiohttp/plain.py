@@ -1,6 +1,6 @@
 """Writing an ordinary Response in one step, with the bytes that aiohttp would send."""
 
-import time
+from time import time
 from email.utils import formatdate
 
 from aiohttp import hdrs, web
@@ -24,43 +24,57 @@ _OURS_TO_SET = (
     hdrs.SERVER,
 )
 
+_MAX_CACHED_HEADS = 256
+
+# Heads whose only header is Content-Type, as most are. They are kept until their Date changes.
+_heads: dict[tuple[int, str, str | None], bytes] = {}
 _common_headers = b""
 _second = 0.0
 
 
 def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
     """Head and body for an HTTP/1.1 request other than HEAD; None if it is not that simple."""
-    global _common_headers, _second
     body = response._body
-    status = response._status
-    headers = response._headers
     if (
         type(body) is not bytes
-        or len(body) > _MAX_JOINED_BYTES
+        or (length := len(body)) > _MAX_JOINED_BYTES
         or response._cookies
         or response._compression
         or response._chunked
         or response._eof_sent
-        or status < 200
-        or status == 204
-        or status == 304
-        or _CONTENT_TYPE not in headers
-        or (len(headers) > 1 and not headers.keys().isdisjoint(_OURS_TO_SET))
     ):
         return None
-    if not 0 <= time.time() - _second < 1:
-        _second = time.time() // 1
-        _common_headers = (
-            f"Date: {formatdate(_second, usegmt=True)}\r\nServer: {SERVER_SOFTWARE}\r\n".encode()
-        )
-    # This is also what refuses a line break in a header.
-    head = _serialize_headers(f"HTTP/1.1 {status} {response._reason}", headers)
-    message = b"%bContent-Length: %d\r\n%b%b%b" % (
-        head[:-2],
-        len(body),
-        _common_headers,
-        b"\r\n" if keep_alive else b"Connection: close\r\n\r\n",
-        body,
-    )
+    if not 0.0 <= time() - _second < 1.0:
+        _begin_second()
+    headers = response._headers
+    if len(headers) != 1:
+        head = _head(response)
+    elif not (head := _heads.get(key := (response._status, response._reason, headers.get(_CONTENT_TYPE)))):
+        if (head := _head(response)) and len(_heads) < _MAX_CACHED_HEADS:
+            _heads[key] = head
+    if head is None:
+        return None
+    if not keep_alive:
+        head += b"Connection: close\r\n"
+    message = b"%bContent-Length: %d\r\n\r\n%b" % (head, length, body)
     response._body_length = len(message)
     return message
+
+
+def _head(response: web.Response) -> bytes | None:
+    status, headers = response._status, response._headers
+    if status < 200 or status in (204, 304) or _CONTENT_TYPE not in headers:
+        return None
+    for name in _OURS_TO_SET:
+        if name in headers:
+            return None
+    # This is also what refuses a line break in a header.
+    return _serialize_headers(f"HTTP/1.1 {status} {response._reason}", headers)[:-2] + _common_headers
+
+
+def _begin_second() -> None:
+    global _common_headers, _second
+    _second = time() // 1
+    date = formatdate(_second, usegmt=True)
+    _common_headers = f"Date: {date}\r\nServer: {SERVER_SOFTWARE}\r\n".encode()
+    _heads.clear()

@@ -14,7 +14,7 @@ from aiohttp.web_protocol import RequestPayloadError
 
 from ..base import Socket
 from ..framing import Data, Refusal, body_length
-from ..http import MAX_HEAD_BYTES, HttpConnection
+from ..http import HttpConnection
 
 if TYPE_CHECKING:
     from .engine import AiohttpEngine
@@ -24,26 +24,36 @@ _CONTENT_LENGTH = hdrs.CONTENT_LENGTH
 
 
 class AiohttpProtocol(HttpConnection):
+    __slots__ = (
+        "_on_websocket_data",
+        "_parser",
+        "_parser_is_spent",
+        "_websocket",
+        "engine",
+        "message",
+        "payload",
+    )
+
     ssl_context = None
-    message: RawRequestMessage
-    payload: StreamReader = EMPTY_PAYLOAD
     _timeout_ceil_threshold = 5
-    _parser_is_spent = False  # It was left in a state that the next request must not inherit.
-    _websocket: WebSocketReader | None = None
-    _on_websocket_data: Callable[[], None] | None = None
+    message: RawRequestMessage
 
     def __init__(self, engine: AiohttpEngine, sock: Socket, peer: Any) -> None:
-        HttpConnection.__init__(self, engine.host, sock, peer)
-        self.engine = engine
         options = engine.options
-        self.max_line_bytes = options.max_line_size
-        self.max_head_bytes = max(MAX_HEAD_BYTES, 4 * options.max_field_size)
+        HttpConnection.__init__(
+            self, engine.host, sock, peer, options.max_line_size, options.max_head_bytes
+        )
+        self.engine = engine
+        self.payload: StreamReader = EMPTY_PAYLOAD
         self._parser: HttpRequestParser | None = None
+        self._parser_is_spent = False  # It is in a state that the next request must not inherit.
+        self._websocket: WebSocketReader | None = None
+        self._on_websocket_data: Callable[[], None] | None = None
 
     def _new_parser(self) -> HttpRequestParser:
         options = self.engine.options
         self._parser = parser = HttpRequestParser(
-            cast(Any, self),
+            self,  # type: ignore[arg-type]
             self.host.loop,
             options.read_bufsize,
             max_line_size=options.max_line_size,
