@@ -45,6 +45,16 @@ class Throughput:
         return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
 
 
+class Cost(Throughput):
+    """Requests for each second of CPU time in the server. It holds where wrk is the slower side."""
+
+    unit = "per CPU second"
+
+    def _wrk(self, server: Running, seconds: int) -> float:
+        before = server.cpu_seconds()
+        return super()._wrk(server, seconds) * seconds / (server.cpu_seconds() - before)
+
+
 class Recovery:
     """From SIGKILL of every worker to the next answer."""
 

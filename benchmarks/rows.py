@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .measures import Recovery, Throughput
+from .measures import Cost, Recovery, Throughput
 from .servers import Running, Server, aiocluster, granian, gunicorn, node, uvicorn
 
 
@@ -25,6 +25,11 @@ ROWS = {
         "Hello world, a new connection for each request",
         Throughput(keep_alive=False),
         [aiocluster(), gunicorn(), *OTHERS],
+    ),
+    "connect-cost": Row(
+        "The same, by the server's CPU time",
+        Cost(keep_alive=False),
+        [aiocluster(), gunicorn()],
     ),
     "json": Row(
         "1 KB JSON POST with a path parameter and a query, each URL different",

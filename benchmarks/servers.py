@@ -82,6 +82,10 @@ class Running:
                     raise
                 time.sleep(0.001)
 
+    def cpu_seconds(self) -> float:
+        threads = (t for pid in _family(self.pid) for t in Path(f"/proc/{pid}/task").iterdir())
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
     def workers(self) -> list[int]:
         return [pid for pid in _family(self.pid) if not _children(pid)]
 

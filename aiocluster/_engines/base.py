@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from .._channel.scoreboard import HEARTBEAT, Slot
 from .._settings import Settings
+from .outbox import Outbox
 
 Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
 
@@ -59,6 +60,7 @@ class Host:
         self.context = contextvars.copy_context()
         # A connection is here until its socket is closed and its handler has returned.
         self.connections: set[Connection] = set()
+        self.outbox = Outbox(self.loop)
         self.draining = False  # Responses then say `Connection: close`.
 
     def begin_serving(self) -> None:

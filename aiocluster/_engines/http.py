@@ -114,7 +114,10 @@ class HttpConnection(Wire):
         raise NotImplementedError
 
     async def respond(self) -> None:
-        """Answer the request that was parsed last, and call `finish`."""
+        """Answer the request that was parsed last, and end in `send_whole` or `finish`.
+
+        Its first step takes one off `host.outbox.unstarted`.
+        """
         raise NotImplementedError
 
     def describe(self) -> str:
@@ -158,14 +161,14 @@ class HttpConnection(Wire):
         if end > 3:
             self._parsed = 0
             del buffer[: self._begin(buffer, parsed, end)]
-        elif len(buffer) >= self.max_head_bytes:
-            self._refuse(Refusal(431, "the request's head is too large"), buffer)
-        else:
-            self._parsed = len(buffer)
-            try:
-                self.parse_part_of_head(bytes(buffer[parsed:]))
-            except Refusal as refusal:
-                self._refuse(refusal, buffer)
+            return
+        self._parsed = len(buffer)
+        try:
+            self.parse_part_of_head(bytes(buffer[parsed : self.max_head_bytes]))
+            if len(buffer) >= self.max_head_bytes:
+                raise Refusal(431, "the request's head is too large")
+        except Refusal as refusal:
+            self._refuse(refusal, buffer)
 
     def _begin(self, data: Data, start: int, end: int) -> int:
         """Start the request whose head ends at `end`. Returns where its bytes in `data` end."""
@@ -182,9 +185,15 @@ class HttpConnection(Wire):
             return len(data)
         host = self.host
         host.slot[BEGUN] += 1
+        outbox = host.outbox
+        if not outbox.unstarted:
+            outbox.begin_turn()
+        outbox.unstarted += 1
         # Not a copy of the current context, which may be that of the request before.
         if host.loop.get_task_factory() is None:  # The name saves formatting a new one.
-            self.task = Task(self.respond(), loop=host.loop, name="request", context=host.context.copy())
+            self.task = Task(
+                self.respond(), loop=host.loop, name="request", context=host.context.copy()
+            )
         else:
             self.task = host.loop.create_task(self.respond(), context=host.context.copy())
         return end
@@ -265,12 +274,16 @@ class HttpConnection(Wire):
 
     # Between requests
 
-    def write_last(self, data: bytes) -> None:
-        """Write a response that `finish` will follow with a close."""
+    def send_whole(self, response: bytes, keep_alive: bool) -> None:
+        """Write a complete response, and finish."""
+        if keep_alive:
+            self.host.outbox.send(self, response)
+            return
         if type(self.transport) is Direct:
-            self.transport.write(data, last=True)
+            self.transport.write(response, last=True)
         elif self.transport is not None:
-            self.transport.write(data)
+            self.transport.write(response)
+        self.finish(False)
 
     def finish(self, keep_alive: bool) -> None:
         """The handler has returned, and its response is written."""

@@ -24,6 +24,10 @@ class Acceptor:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._last_exhausted = -math.inf
+        for listener in self._listeners:
+            if listener.family != socket.AF_UNIX:
+                # Wake us when the request is there too, or after a second of silence.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         self._resume()
 
     def close(self, *, take_queued: bool) -> None:

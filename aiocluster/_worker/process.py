@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ from .._log import log
 from .._os import processes
 from .._os.descriptors import private
 from .runtime import App, Birth, Runtime
+
+_DEFAULT_GC_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and after it.
 
 _lifeline: FileIO | None = None
 
@@ -45,6 +48,9 @@ def run(birth: Birth, app: App) -> NoReturn:
     async def live() -> int:
         return await Runtime(birth).run(app)
 
+    if gc.get_threshold()[0] in _DEFAULT_GC_THRESHOLDS:
+        # The live objects of one turn's requests would set off a collection that frees nothing.
+        gc.set_threshold(10_000)
     loop = Loop()
     asyncio.set_event_loop(loop)
     main = loop.create_task(live())

@@ -9,4 +9,4 @@ async def asgi(scope, receive, send) -> None:
 
 
 async def rsgi(scope, protocol) -> None:
-    protocol.response_str(200, [("content-type", "text/plain; charset=utf-8")], "Hello, world!")
+    protocol.write_str(200, [("content-type", "text/plain; charset=utf-8")], "Hello, world!")

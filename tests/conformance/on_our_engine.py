@@ -94,6 +94,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if why := NOT_APPLICABLE.get(item.originalname):
             item.add_marker(pytest.mark.skip(reason=why))
+        if os.geteuid() == 0 and "without_read_permission" in item.name:
+            item.add_marker(pytest.mark.skip(reason="Root can read any file."))
     unknown = NOT_APPLICABLE.keys() - {item.originalname for item in items}
     if unknown and not config.option.keyword:
         raise pytest.UsageError(f"not_applicable.toml lists tests that do not exist: {unknown}")

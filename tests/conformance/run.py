@@ -27,7 +27,10 @@ def fetch_tests():
         wanted = f"aiohttp=={aiohttp.__version__}"
         subprocess.run([sys.executable, "-m", "pip", *download, wanted], check=True)
         with tarfile.open(CACHE / f"{name}.tar.gz") as archive:
-            members = [member for member in archive if member.name.startswith(f"{name}/tests/")]
+            # Not its package, which would shadow the one that is installed.
+            members = [
+                m for m in archive if m.name.startswith((f"{name}/tests/", f"{name}/README"))
+            ]
             archive.extractall(CACHE, members, filter="data")
     return tests
 

@@ -11,7 +11,7 @@ from aiohttp.web_protocol import PayloadAccessError, RequestPayloadError
 
 from ..base import Activity, Socket
 from ..http import BODY, CLOSE_TIMEOUT
-from . import plain
+from .plain import serialize
 from .protocol import AiohttpProtocol
 from .request import InvitingReader, Request, Writer
 
@@ -35,6 +35,7 @@ class AiohttpConnection(AiohttpProtocol):
 
     async def respond(self) -> None:
         message, payload, engine = self.message, self.payload, self.engine
+        self.host.outbox.unstarted -= 1
         request: Request = _new(engine.request_class)
         request._message = message
         request._protocol = self
@@ -45,31 +46,24 @@ class AiohttpConnection(AiohttpProtocol):
         request._rel_url = message.url
         request._cache = {}
         request._task = self.task  # type: ignore[assignment]
-        keep_alive = False
+        keep_alive, whole = False, None
         try:
-            if message.path[0] != "/" or payload is not EMPTY_PAYLOAD:
+            if payload is not EMPTY_PAYLOAD or message.path[0] != "/":
                 self._complete(request)
             try:
                 response = await engine.dispatch(request)(request)
             except web.HTTPException as error:
                 response = error.with_traceback(None)
-            keep_alive = self.will_keep_alive(message)
             if (
-                type(response) in plain.CLASSES
-                and engine.writes_directly
+                type(response) in engine.plain_classes
                 and self.writer is None
                 and message.version is HttpVersion11
-                and message.method not in ("HEAD", "CONNECT")
+                and message.method not in {"HEAD", "CONNECT"}
             ):
-                keep_alive = keep_alive and response._keep_alive is not False
-                if data := plain.serialize(response, keep_alive):  # type: ignore[arg-type]
-                    if not keep_alive:
-                        self.write_last(data)
-                    elif self.transport is not None:
-                        self.transport.write(data)
-                    return
-            keep_alive = False
-            keep_alive = await self._write(request, response)
+                keep_alive = response._keep_alive is not False and self.will_keep_alive(message)
+                whole = serialize(response, keep_alive)  # type: ignore[arg-type]
+            if whole is None:
+                keep_alive = await self._write(request, response)
         except GeneratorExit:
             raise
         except BaseException as error:  # Even SystemExit, which would end the worker's loop.
@@ -78,7 +72,11 @@ class AiohttpConnection(AiohttpProtocol):
         finally:
             if payload is not EMPTY_PAYLOAD or self.writer is not None or self._parser_is_spent:
                 self._release(request)
-            self.finish(keep_alive)
+            del self.message  # Or each idle connection would hold its last request's headers.
+            if whole is None:
+                self.finish(keep_alive)
+            else:
+                self.send_whole(whole, keep_alive)
 
     def _complete(self, request: Request) -> None:
         """The rarer parts of building a request."""
@@ -107,7 +105,9 @@ class AiohttpConnection(AiohttpProtocol):
             self.writer._protocol = _RETIRED  # A late write must not land in the next response.
             self.writer = self.response = None
 
-    def open_writer(self) -> Writer:
+    def open_writer(self, request: Request) -> Writer:
+        if request._task is not self.task or request._task.done():
+            return Writer(_RETIRED, self.host.loop)
         self.writer = Writer(cast(Any, self), self.host.loop)
         return self.writer
 
@@ -125,7 +125,7 @@ class AiohttpConnection(AiohttpProtocol):
         return (
             not message.should_close
             and self.keep_alive_allowed
-            and not self.host.draining
+            and not (self.host.draining and not self._buffer)  # Pipelined requests have begun.
             # A client that asked first may now never send its body, and we could not tell.
             and not (self._phase == BODY and _EXPECT in message.headers)
         )
@@ -178,7 +178,7 @@ class AiohttpConnection(AiohttpProtocol):
         text = f"{status.value} {status.phrase}\n\n{self.body_fault or status.description}"
         self.keep_alive_allowed = False
         self.response = None
-        request._payload_writer = self.open_writer()
+        request._payload_writer = self.open_writer(request)
         try:
             await self._write(request, web.Response(status=status, text=text))
         except Exception:  # The app's prepare signals run for this response too, and may raise.
@@ -202,7 +202,7 @@ class AiohttpConnection(AiohttpProtocol):
         return super().activity
 
     def describe(self) -> str:
-        if self.task is None:
+        if self.task is None or self.task.done():
             return f"a connection from {self.peername}"
         return f"{self.message.method} {self.message.path.partition('?')[0]!r}"
 
@@ -225,6 +225,9 @@ class AiohttpConnection(AiohttpProtocol):
 
 class _Retired:
     transport = None
+
+    async def _drain_helper(self) -> None:
+        raise ConnectionResetError("The response has ended.")
 
 
 _RETIRED: Any = _Retired()

@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler
 from ..._log import log
 from ..base import Host, Socket
 from ..http import MAX_HEAD_BYTES, MAX_LINE_BYTES
+from . import plain
 from .connection import AiohttpConnection
 from .dispatch import Dispatcher, is_stock
 from .request import request_class
@@ -64,9 +65,9 @@ class AiohttpEngine:
         self.dispatch = Dispatcher(self._target).handler_for
         self.request_class = request_class(self._app, self.host.loop)
         apps = list(_with_subapps(self._app)) if self._app else []
-        self.writes_directly = is_stock(web.Response, "prepare", "write_eof") and not any(
-            app.on_response_prepare for app in apps
-        )
+        watched = any(app.on_response_prepare for app in apps)
+        direct = is_stock(web.Response, "prepare", "write_eof") and not watched
+        self.plain_classes = plain.CLASSES if direct else frozenset()
 
     async def announce_drain(self) -> None:
         if self._app is not None:

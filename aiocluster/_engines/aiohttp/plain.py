@@ -1,7 +1,7 @@
 """Writing an ordinary Response in one step, with the bytes that aiohttp would send."""
 
-from time import time
 from email.utils import formatdate
+from time import time
 
 from aiohttp import hdrs, web
 from aiohttp.http import SERVER_SOFTWARE
@@ -49,7 +49,9 @@ def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
     headers = response._headers
     if len(headers) != 1:
         head = _head(response)
-    elif not (head := _heads.get(key := (response._status, response._reason, headers.get(_CONTENT_TYPE)))):
+    elif not (
+        head := _heads.get(key := (response._status, response._reason, headers.get(_CONTENT_TYPE)))
+    ):
         if (head := _head(response)) and len(_heads) < _MAX_CACHED_HEADS:
             _heads[key] = head
     if head is None:
@@ -69,7 +71,9 @@ def _head(response: web.Response) -> bytes | None:
         if name in headers:
             return None
     # This is also what refuses a line break in a header.
-    return _serialize_headers(f"HTTP/1.1 {status} {response._reason}", headers)[:-2] + _common_headers
+    return (
+        _serialize_headers(f"HTTP/1.1 {status} {response._reason}", headers)[:-2] + _common_headers
+    )
 
 
 def _begin_second() -> None:

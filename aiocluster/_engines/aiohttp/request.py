@@ -6,7 +6,7 @@ import asyncio
 import re
 from typing import TYPE_CHECKING, Any
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import StreamWriter
 from aiohttp.streams import StreamReader
 from aiohttp.web_urldispatcher import AbstractRoute, UrlMappingMatchInfo
@@ -22,6 +22,18 @@ class Writer(StreamWriter):
         if self.length is not None and not self._eof:
             self.length -= len(chunk)
         await super().write_eof(chunk)
+
+
+class BodylessWriter(Writer):
+    """For HEAD, 204 and 304. A streamed body would be read as the start of the next response."""
+
+    async def write(self, chunk: Any, **_: Any) -> None:
+        await asyncio.sleep(0)  # An endless stream has nothing else to wait for.
+        await self._protocol._drain_helper()
+
+    async def write_eof(self, chunk: bytes = b"") -> None:
+        self._compress = None
+        await super().write_eof()
 
 
 class Request(web.Request):
@@ -43,7 +55,7 @@ class Request(web.Request):
 
     @cached_property
     def _payload_writer(self) -> Writer:  # type: ignore[override]
-        return self._protocol.open_writer()
+        return self._protocol.open_writer(self)
 
     @cached_property
     def _transport_peername(self) -> Any:  # type: ignore[override]
@@ -58,11 +70,11 @@ class Request(web.Request):
         if self._route is None:
             return None
         # Only paths without escapes get a _route, so there is nothing to unquote.
-        info = UrlMappingMatchInfo(
-            self._variables.groupdict() if self._variables else {}, self._route
-        )
-        info.add_app(self._app)
-        info.freeze()
+        variables = self._variables.groupdict() if self._variables else {}
+        info = UrlMappingMatchInfo(variables, self._route)
+        info._apps.append(self._app)
+        info._current_app = self._app
+        info._frozen = True
         return info
 
     @property
@@ -83,8 +95,16 @@ class Request(web.Request):
             self._read_bytes = payload._read_nowait_chunk(-1)
         return self._read_bytes or await super().read()
 
+    async def text(self) -> str:
+        body = await self.read()
+        # Only a parameter can name a charset, and most requests have none to parse.
+        has_parameters = ";" in self._headers.get(hdrs.CONTENT_TYPE, "")
+        return body.decode((has_parameters and self.charset) or "utf-8")
+
     async def _prepare_hook(self, response: web.StreamResponse) -> None:
         self._protocol.response = response
+        if response._must_be_empty_body and response.status != 101 and self._method != "CONNECT":
+            self._payload_writer.__class__ = BodylessWriter
         await super()._prepare_hook(response)
 
 

@@ -1,0 +1,72 @@
+"""An engine in the test's own process, on real sockets."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+import pytest
+
+from aiocluster._channel.scoreboard import BEGUN, CONNECTIONS, ENDED, new_slot
+from aiocluster._engines.aiohttp import AiohttpEngine
+from aiocluster._engines.base import Host
+from aiocluster._settings import Settings
+from aiocluster._worker.accepting import Acceptor
+from aiocluster._worker.draining import Drain
+from support.client import Client, connect
+from support.processes import until
+
+
+class Server:
+    def __init__(self, stack, app, settings):
+        self.stack = stack
+        self.host = Host(Settings(**settings), new_slot())
+        self.engine = AiohttpEngine(app, self.host)
+
+    async def start(self):
+        await self.stack.enter_async_context(self.engine.running())
+        self.host.begin_serving()
+        self.stack.push_async_callback(self._stop)
+        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            listener.setblocking(False)
+            self.port = listener.getsockname()[1]
+            self.acceptor = Acceptor([os.dup(listener.fileno())], self.engine)
+        return self
+
+    async def connect(self):
+        return await self.stack.enter_async_context(connect(self.port))
+
+    async def pair(self, first=b""):
+        """A client on a socket pair, and its connection, which finds `first` already waiting."""
+        ours, theirs = socket.socketpair()
+        ours.sendall(first)
+        before = set(self.host.connections)
+        self.engine.adopt(socket.SocketType(theirs.family, theirs.type, 0, theirs.detach()), "")
+        [connection] = self.host.connections - before or [None]
+        client = Client(*await asyncio.open_connection(sock=ours))
+        self.stack.push_async_callback(client.close)
+        return client, connection
+
+    def drain(self, timeout=20, *, stopping=True):
+        drain = Drain(self.host, ())
+        drain.limit(timeout, stopping=stopping)
+        self.acceptor.close(take_queued=stopping)
+        return asyncio.create_task(drain.run())
+
+    async def _stop(self):
+        self.acceptor.close(take_queued=False)
+        for connection in list(self.host.connections):
+            connection.abort()
+        await until(lambda: not self.host.connections)
+        self.host.stop_ticking()
+        slot = self.host.slot
+        assert (slot[CONNECTIONS], slot[BEGUN], self.host.outbox.unstarted) == (0, slot[ENDED], 0)
+
+
+@pytest.fixture
+async def start():
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda app, **settings: Server(stack, app, settings).start()
+    assert not errors

@@ -1,0 +1,93 @@
+import inspect
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import aiocluster
+from aiocluster._settings import DECLARED, flag, read_settings
+from aiocluster._settings.values import Address
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        *(
+            ("stop_timeout", t, 90)
+            for t in (90, "90", " 90s ", "1.5M", "1.5 min", timedelta(seconds=90))
+        ),
+        ("stop_timeout", "250ms", 0.25),
+        ("port", " 80 ", 80),
+        ("workers", "Auto", None),
+        *(("preload", word, True) for word in (True, "True", "YES", "1", "on")),
+        ("preload", "no", False),
+        ("host", "[::1]", "::1"),
+        ("log_level", "DEBUG", "debug"),
+        *(("socket_mode", mode, 0o660) for mode in (0o660, "660", "0660", "0o660")),
+    ],
+)
+def test_values_are_read_as_people_type_them(name, typed, value):
+    assert getattr(read_settings({name: typed}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [
+        *(("port", value) for value in (-1, 65536, "http", 1.5, True, "")),
+        *(("workers", value) for value in (0, 10**6, "many")),
+        *(
+            ("stop_timeout", value)
+            for value in (-1, "soon", "5 parsecs", float("nan"), float("inf"))
+        ),
+        *(("bind", value) for value in ("8000", "::1:80", "unix:", "fd:x", "a:b", ["a:1", 2])),
+        ("header_timeout", 0),
+        ("host", "localhost:80"),
+        ("socket_mode", 660),
+        ("preload", "maybe"),
+    ],
+)
+def test_wrong_value_names_its_source(name, typed):
+    with pytest.raises(aiocluster.SettingsError, match=f"^{flag(name)} cannot be .*: give "):
+        read_settings({name: typed}, flag)
+
+
+def test_addresses():
+    assert read_settings({"bind": "a:1, [::1]:2,unix:/x y,fd:3,http://b:4/"}).addresses == [
+        Address("tcp", "a", 1),
+        Address("tcp", "::1", 2),
+        Address("unix", "/x y", 0),
+        Address("fd", "", 3),
+        Address("tcp", "b", 4),
+    ]
+
+
+def test_variables_yield_to_keywords(monkeypatch):
+    monkeypatch.setenv("WEB_CONCURRENCY", "3")
+    monkeypatch.setenv("AIOCLUSTER_WORKERS", " ")
+    assert read_settings({}).workers == 3
+    monkeypatch.setenv("AIOCLUSTER_WORKERS", "4")
+    assert (read_settings({}).workers, read_settings({"workers": 5}).workers) == (4, 5)
+    monkeypatch.setenv("AIOCLUSTER_BIND", "unix:a")
+    assert read_settings({}).addresses == [Address("unix", "a", 0)]
+    assert read_settings({"port": 1}).addresses == [Address("tcp", "127.0.0.1", 1)]
+
+
+def test_wrong_variable_is_named(monkeypatch):
+    monkeypatch.setenv("AIOCLUSTER_PORT", "eighty")
+    with pytest.raises(aiocluster.SettingsError, match="AIOCLUSTER_PORT cannot be 'eighty'"):
+        read_settings({})
+    monkeypatch.setenv("AIOCLUSTER_WORKER", "2")
+    with pytest.raises(aiocluster.SettingsError, match="Did you mean AIOCLUSTER_WORKERS"):
+        read_settings({"port": 1})
+
+
+def test_every_setting_and_public_name_is_documented():
+    docs = Path(__file__).parents[2] / "docs"
+    assert not [name for name in DECLARED if f"`{name}`" not in (docs / "settings.md").read_text()]
+    assert not [name for name in aiocluster.__all__ if name not in (docs / "api.md").read_text()]
+
+
+def test_package_exports_nothing_by_accident():
+    public = {name: getattr(aiocluster, name) for name in aiocluster.__all__}
+    assert {name for name in vars(aiocluster) if name[0] != "_"} == public.keys()
+    assert not any(map(inspect.ismodule, public.values()))
