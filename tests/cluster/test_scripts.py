@@ -54,7 +54,8 @@ async def test_closure_is_served_and_nothing_runs_twice(script):
 )
 async def test_script_is_run_again_as_it_was_first_run(script, tmp_path, command):
     source = """
-        facts = [sys.argv[1:], os.environ["COLOUR"], os.getcwd(), sys.flags.optimize, sys.stdin.read()]
+        input = sys.stdin.read()
+        facts = [sys.argv[1:], os.environ["COLOUR"], os.getcwd(), sys.flags.optimize, input]
         primary = aiocluster.is_primary()
         os.environ["COLOUR"] = "changed"
         sys.argv.pop()

@@ -27,7 +27,7 @@ _OURS_TO_SET = (
 _MAX_CACHED_HEADS = 256
 
 # Heads whose only header is Content-Type, as most are. They are kept until their Date changes.
-_heads: dict[tuple[int, str, str | None], bytes] = {}
+_heads: dict[object, bytes] = {}
 _common_headers = b""
 _second = 0.0
 
@@ -47,15 +47,12 @@ def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
     if not 0.0 <= time() - _second < 1.0:
         _begin_second()
     headers = response._headers
-    if len(headers) != 1:
-        head = _head(response)
-    elif not (
-        head := _heads.get(key := (response._status, response._reason, headers.get(_CONTENT_TYPE)))
-    ):
-        if (head := _head(response)) and len(_heads) < _MAX_CACHED_HEADS:
+    key = len(headers) == 1 and (response._status, response._reason, headers.get(_CONTENT_TYPE))
+    if (head := _heads.get(key)) is None:
+        if (head := _head(response)) is None:
+            return None
+        if key and len(_heads) < _MAX_CACHED_HEADS:
             _heads[key] = head
-    if head is None:
-        return None
     if not keep_alive:
         head += b"Connection: close\r\n"
     message = b"%bContent-Length: %d\r\n\r\n%b" % (head, length, body)
