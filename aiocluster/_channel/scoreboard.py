@@ -1,11 +1,11 @@
 """Shared memory with one slot per worker. The worker writes it; anyone reads it, with no lock."""
 
 import mmap
-import os
 from io import FileIO
 from typing import Final
 
 from .._os.descriptors import private
+from .._os.syscalls import memfd_create
 from .._settings import MAX_WORKERS
 
 # A slot is eight aligned 64-bit words: one cache line, so workers do not slow each other.
@@ -30,7 +30,7 @@ def new_slot() -> Slot:
 
 class Scoreboard:
     def __init__(self, fd: int | None = None) -> None:
-        self.file = private(FileIO(os.memfd_create("aiocluster") if fd is None else fd, "r+"))
+        self.file = private(FileIO(memfd_create("aiocluster") if fd is None else fd, "r+"))
         self.file.truncate(_BYTES)
         self._memory = mmap.mmap(self.file.fileno(), _BYTES)
         self._words = memoryview(self._memory).cast("q")

@@ -65,8 +65,23 @@ class Direct(asyncio.Transport):
     def is_closing(self) -> bool:
         return self._closing or (self._real is not None and self._real.is_closing())
 
+    def is_reading(self) -> bool:
+        return not self._closing if self._real is None else self._real.is_reading()
+
+    def can_write_eof(self) -> bool:
+        return True
+
     def get_protocol(self) -> asyncio.BaseProtocol:
-        return self._wire
+        return self._wire if self._real is None else self._real.get_protocol()
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._call("set_protocol", protocol)
+
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return (0, 0) if self._real is None else self._real.get_write_buffer_limits()
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        self._call("set_write_buffer_limits", high, low)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name == "peername":

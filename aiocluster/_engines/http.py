@@ -45,6 +45,7 @@ class HttpConnection(Wire):
         "_tunnel_after_body",
         "body_fault",
         "body_paused",
+        "body_wanted",
         "keep_alive_allowed",
         "max_head_bytes",
         "max_line_bytes",
@@ -177,28 +178,31 @@ class HttpConnection(Wire):
         try:
             if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
                 self._phase = BODY
+                self.body_wanted = True  # Until the adapter says otherwise.
                 self._body_left = length
                 self._chunks = ChunkedBody() if length == CHUNKED else None
-                end = self._take_body(data, end, wanted=True)
+                end = self._take_body(data, end)
         except Refusal as refusal:
             self._refuse(refusal, data)
             return len(data)
         host = self.host
         host.slot[BEGUN] += 1
-        outbox = host.outbox
-        if not outbox.unstarted:
-            outbox.begin_turn()
-        outbox.unstarted += 1
+        host.outbox.unstarted += 1
         # Not a copy of the current context, which may be that of the request before.
         if host.loop.get_task_factory() is None:  # The name saves formatting a new one.
             self.task = Task(
                 self.respond(), loop=host.loop, name="request", context=host.context.copy()
             )
         else:
-            self.task = host.loop.create_task(self.respond(), context=host.context.copy())
+            self.task = host.loop.create_task(self._respond_in_turn(), context=host.context.copy())
         return end
 
-    def _take_body(self, data: Data, start: int, *, wanted: bool) -> int:
+    async def _respond_in_turn(self) -> None:
+        if self.task is None:  # The app's task factory is eager, and we are still inside `_begin`.
+            await asyncio.sleep(0)
+        await self.respond()
+
+    def _take_body(self, data: Data, start: int) -> int:
         if self._chunks is None:
             end = start + self._body_left
             if not (done := end <= len(data)):
@@ -207,7 +211,7 @@ class HttpConnection(Wire):
         else:
             end = self._chunks.scan(data, start)
             done = self._chunks.done
-        if wanted:  # An unwanted body gets body_timeout for all of its rest.
+        if self.body_wanted:  # An unwanted body gets body_timeout for all of its rest.
             self._time_left = inf if done else self.host.settings.body_timeout
             self.parse_body(data[start:end])
         if done:
@@ -216,7 +220,7 @@ class HttpConnection(Wire):
 
     def _continue_body(self, data: bytes) -> None:
         try:
-            end = self._take_body(data, 0, wanted=self.task is not None)
+            end = self._take_body(data, 0)
         except Refusal as refusal:
             self.abandon_body(refusal)
             return
@@ -291,14 +295,14 @@ class HttpConnection(Wire):
         host = self.host
         host.slot[ENDED] += 1
         phase = self._phase
-        if phase == CLOSED:
+        if phase == HELD and keep_alive and self.keep_alive_allowed:
+            self._next_request()
+        elif phase == CLOSED:
             host.connections.discard(self)
-        elif not (keep_alive and self.keep_alive_allowed):
-            self.close()
-        elif phase == BODY:
+        elif phase == BODY and keep_alive and self.keep_alive_allowed:
             self.update_reading()
         else:
-            self._next_request()
+            self.close()
 
     def _next_request(self) -> None:
         if self.writing_paused:
@@ -345,8 +349,9 @@ class HttpConnection(Wire):
         if transport is None or transport.is_closing():
             return
         more_may_come = self._phase > HELD or self._phase in (HEAD, BODY) or self._buffer
+        # Many clients read no answer until they have sent all of their body.
+        self._time_left = self.host.settings.body_timeout if self._phase == BODY else CLOSE_TIMEOUT
         self._phase = IGNORED
-        self._time_left = CLOSE_TIMEOUT
         if transport.get_protocol() is not self:  # The app gave it to a protocol of its own.
             transport.close()
             self.connection_lost(None)

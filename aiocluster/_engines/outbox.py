@@ -13,28 +13,44 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .http import HttpConnection
 
-MAX_WAIT = 0.001  # Of a turn whose handlers are this slow, nothing more is held back.
+# A response that is held waits for other handlers. So none is, unless the worker is busy and
+# its handlers have lately been quick.
+BUSY_TURN = 8  # Requests.
+SLOW_TURN = 0.005
+DISTRUST_FOR = 10.0
 
 
 class Outbox:
-    __slots__ = ("_loop", "_responses", "_turn_began", "unstarted")
+    __slots__ = ("_holding", "_loop", "_responses", "_slow_turns", "_trust_from", "unstarted")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.unstarted = 0  # Handlers that will take their first step in this turn.
         self._loop = loop
         self._responses: list[tuple[HttpConnection, bytes]] = []
-        self._turn_began = 0.0
+        self._holding = 0.0  # Since when.
+        self._slow_turns = 0.0
+        self._trust_from = 0.0
 
     def send(self, connection: HttpConnection, response: bytes) -> None:
         responses = self._responses
         responses.append((connection, response))
-        if not self.unstarted or monotonic() - self._turn_began > MAX_WAIT:
+        if len(responses) > 1:
+            if not self.unstarted or monotonic() - self._holding > SLOW_TURN:
+                self._release()
+        elif self.unstarted >= BUSY_TURN and (now := monotonic()) >= self._trust_from:
+            self._holding = now
+            self._loop.call_soon(self._release)  # In case the last does not finish in one step.
+        else:
             self._flush()
-        elif len(responses) == 1:
-            self._loop.call_soon(self._flush)  # In case none of the others finishes in one step.
 
-    def begin_turn(self) -> None:
-        self._turn_began = monotonic()
+    def _release(self) -> None:
+        if self._responses:
+            # A lone slow turn may be the scheduler's doing. Those of slow handlers add up.
+            slow = monotonic() - self._holding > SLOW_TURN
+            self._slow_turns = self._slow_turns + 1 if slow else self._slow_turns * 0.99
+            if slow and self._slow_turns > 2:
+                self._trust_from = monotonic() + DISTRUST_FOR
+            self._flush()
 
     def _flush(self) -> None:
         responses, self._responses = self._responses, []

@@ -19,6 +19,7 @@ from .direct import Direct
 
 _FILE_STEP = 4 * 1024 * 1024  # The most that is sent before other connections get a turn.
 _FILE_PROBE = 16 * 1024
+_NONBLOCK = int(socket.SOCK_NONBLOCK)
 
 
 class Wire(asyncio.Protocol):
@@ -53,8 +54,11 @@ class Wire(asyncio.Protocol):
             self.attaching = self.host.loop.create_task(self._attach())
 
     async def _attach(self) -> None:
+        # uvloop can only take the descriptor from a socket.socket. Any other, it closes twice.
+        bare = self.sock
+        self.sock = socket.socket(bare.family, bare.type | _NONBLOCK, 0, bare.detach())
         try:
-            await self.host.loop.connect_accepted_socket(lambda: self, cast(Any, self.sock))
+            await self.host.loop.connect_accepted_socket(lambda: self, self.sock)
         except OSError as error:
             self.sock.close()
             self.connection_lost(error)

@@ -79,8 +79,9 @@ class Listeners:
         sock = socket.socket(family)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            # Connections inherit it. It finds the vanished clients of quiet WebSockets.
+            # Connections inherit both. The first finds the vanished clients of quiet WebSockets.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if family == socket.AF_INET6:
                 # "::" takes IPv4 too, unless that has its own listener on the port.
                 separate = any(

@@ -13,11 +13,10 @@ from io import FileIO
 from typing import NoReturn
 
 from .descriptors import private
+from .syscalls import pidfd_open
 
 # Signals that are the primary's to act on. A service manager sends them to every process.
 PRIMARY_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
-
-_SYS_PIDFD_OPEN = 434
 
 
 def fork(child: Callable[[], object]) -> int:
@@ -68,15 +67,7 @@ def exit_now(code: int) -> NoReturn:
 
 def watch(pid: int) -> FileIO:
     """A pidfd: it becomes readable when the process has ended, whoever holds its channels."""
-    if hasattr(os, "pidfd_open"):
-        fd = os.pidfd_open(pid)
-    else:  # Pythons built for old systems, such as conda's, leave the wrapper out.
-        import ctypes
-
-        fd = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return private(FileIO(fd))
+    return private(FileIO(pidfd_open(pid)))
 
 
 def kill_group(leader: int) -> None:

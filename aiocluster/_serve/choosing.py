@@ -28,7 +28,7 @@ def choose_origin(
 
     # Only now, since with an import string the primary has no use for a worker's modules.
     from .._template.loading import import_object
-    from .._template.safety import find_hazard
+    from .._template.safety import find_hazard, find_lost_thread
     from .._worker.kinds import kind_of
 
     if app is not None:
@@ -45,8 +45,9 @@ def choose_origin(
     hazard = find_hazard() if blocking and settings.preload is None else None
     if hazard and can_run_again:
         return RunAgain(kwargs, hazard)
-    if hazard:
-        log.warning("This program has %s, which its workers will not have.", hazard)
+    # An `async with` caller's connections fail loudly when used. A thread that is missing hangs.
+    if lost := hazard if blocking else find_lost_thread():
+        log.warning("This program has %s, which its workers will not have.", lost)
     return Forked(
         app,
         lifespan,

@@ -8,6 +8,8 @@ import json
 import os
 import socket
 import stat
+import subprocess
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -28,6 +30,12 @@ def find_hazard() -> str | None:
             return f"an open connection to {peer}"
     for path in _databases().values():
         return f"the database {path} open"
+    for helper in _helper_pipes().values():
+        return helper
+    return find_lost_thread()
+
+
+def find_lost_thread() -> str | None:
     for thread in _threads_lost_in_fork():
         return f"a running thread ({thread})"
     return None
@@ -35,7 +43,7 @@ def find_hazard() -> str | None:
 
 def cut_off_caller(*, connections: bool, spare: int) -> None:
     """In a fork of the program that called serve(): let go of its servers and its event loops."""
-    unwanted = set(_databases()) if connections else set()
+    unwanted = {*_databases(), *_helper_pipes()} if connections else set()
     for fd, target in open_descriptors().items():
         if target in ("anon_inode:[eventpoll]", "anon_inode:[io_uring]"):
             unwanted.add(fd)  # Closing an inherited server would edit the caller's epoll set.
@@ -105,6 +113,27 @@ def _databases() -> dict[int, str]:
         for file in gc.get_objects():
             if type(file) is io.FileIO and not file.closed:
                 found.pop(file.fileno(), None)
+    return found
+
+
+def _helper_pipes() -> dict[int, str]:
+    """Pipes on which helper processes answer. Others, such as a Queue's, are made to be shared."""
+    found: dict[int, str] = {}
+    if not any(target.startswith("pipe:") for target in open_descriptors().values()):
+        return found
+    pools = sys.modules.get("concurrent.futures.process")
+    for helper in gc.get_objects():
+        kind = type(helper)  # Not isinstance(), which would wake lazy proxies.
+        if issubclass(kind, subprocess.Popen):
+            what = "pipes to a subprocess"
+            ends = [vars(helper).get(name) for name in ("stdin", "stdout", "stderr")]
+        elif pools and issubclass(kind, pools.ProcessPoolExecutor):
+            what = "a process pool"
+            queues = [vars(helper).get(name) for name in ("_call_queue", "_result_queue")]
+            ends = [end for queue in queues if queue for end in (queue._reader, queue._writer)]
+        else:
+            continue
+        found |= {end.fileno(): what for end in ends if end is not None and not end.closed}
     return found
 
 

@@ -14,7 +14,8 @@ BATCH = 16
 RETRY_AFTER = 0.1
 COMPLAIN_EVERY = 60.0
 
-_STREAM = int(socket.SOCK_STREAM)
+# The flag keeps an app's socket.setdefaulttimeout() from making our calls wait.
+_STREAM = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -25,6 +26,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._last_exhausted = -math.inf
         for listener in self._listeners:
+            listener.setblocking(False)
             if listener.family != socket.AF_UNIX:
                 # Wake us when the request is there too, or after a second of silence.
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)

@@ -87,8 +87,10 @@ async def test_connection_opened_by_a_script_is_never_shared(write_app, database
             "c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)",
             "a running thread",
         ),
+        ("from concurrent.futures import *\npool = ProcessPoolExecutor()", "a process pool"),
+        ("from subprocess import *\ncat = Popen('cat', stdin=PIPE, stdout=PIPE)", "a subprocess"),
     ],
-    ids=["sqlite", "thread", "native thread"],
+    ids=["sqlite", "thread", "native thread", "pool", "subprocess"],
 )
 async def test_what_a_fork_would_break_is_not_preloaded(write_app, source, reason):
     answers, status = await ask_cluster(write_app(source), stop_timeout=0, kill_timeout=0.3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.client import fetch
+from support.client import connect, fetch
 from support.processes import gone
 from support.program import SAMPLE
 
@@ -157,6 +157,17 @@ async def test_apps_own_logging_is_used(script):
     """)
     await fetch(await program.serving())
     assert re.findall(".*Error handling", program.output) == ["mine: Error handling"]
+
+
+async def test_default_socket_timeout_does_not_block_the_worker(script, tmp_path):
+    program = await script("""
+        import socket
+        socket.setdefaulttimeout(600)
+        aiocluster.serve(hello, bind=["127.0.0.1:0", "unix:app.sock"], workers=1)
+    """)
+    port = await program.serving()
+    async with connect(tmp_path / "app.sock"):
+        assert (await fetch(port)).body == b"hello"
 
 
 async def test_task_that_calls_exit_does_not_end_the_worker(script):

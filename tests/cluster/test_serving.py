@@ -269,6 +269,13 @@ async def test_fork_keeps_nothing_of_the_callers(tmp_path):
     assert not (tmp_path / "hook").exists()
 
 
+async def test_fork_does_not_hold_the_pipes_of_the_callers_subprocess():
+    with subprocess.Popen("cat", stdin=subprocess.PIPE) as cat:
+        async with serve(hello, port=0, workers=1):
+            cat.stdin.close()
+            await gone(cat.pid)
+
+
 async def test_handler_can_use_subprocesses_threads_and_pools():
     async with serve(f"{SAMPLE}:app", port=0, workers=1) as cluster:
         clean = {"tcp": 0, "term": True}

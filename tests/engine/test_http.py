@@ -4,13 +4,17 @@ import asyncio
 import contextvars
 import gzip
 import hashlib
+import os
 import socket
+import sys
+import time
 import tracemalloc
 
 import pytest
 from aiohttp import web
 
 from aiocluster._channel.scoreboard import BEGUN
+from aiocluster._engines import http
 from aiocluster._engines.base import Activity
 from support.client import request
 from support.processes import until
@@ -389,6 +393,87 @@ async def test_request_that_only_looks_like_the_last_one(start):
     client, _ = await (await start(handler)).pair(first + request("/b"))
     assert [(await client.response()).body for _ in range(2)] == [b"Connection: close", b"/b"]
     assert (await client.ask("/c")).body == b"/c"
+
+
+@pytest.mark.parametrize("size", [100_000, 524_289, 600_000, 3 * MB])
+@pytest.mark.parametrize("path", ["/at-once", "/sleep?0.05"])
+async def test_connection_goes_on_after_an_unread_body(start, path, size):
+    server = await start(handler)
+    clients = [(await server.pair(request()))[0] for _ in range(20)]
+    for client in clients:
+        await client.response()
+    for client in clients[::2]:  # Together, so that the early answers are held in the outbox.
+        client.send(request(path, "POST", b"x" * size))
+    for client in clients[1::2]:
+        client.send(request("/sleep?0"))
+    for client in clients:
+        assert (await client.response()).status == 200
+        assert (await client.ask("/next")).body == b"/next"
+
+
+async def test_early_answer_waits_for_a_slow_upload_that_will_close(start, monkeypatch):
+    monkeypatch.setattr(http, "CLOSE_TIMEOUT", 0)
+    raw = request("/no", "POST", b"x" * 30, CLOSE)
+    client, _ = await (await start(handler, header_timeout=0.04)).pair(raw[:-30])
+    for _ in range(30):
+        await asyncio.sleep(0.005)
+        os.write(
+            client.writer.get_extra_info("socket").fileno(), b"x"
+        )  # Raises if we were cut off.
+    assert (await client.response()).status == 200
+
+
+async def test_descriptor_is_closed_only_once(start):
+    """Or a thread that had opened a file in between would lose it."""
+    client, connection = await (await start(handler)).pair(request())
+    await client.response()
+    assert type(connection.sock) is socket.socket  # The only kind that uvloop detaches.
+    await client.close()
+    await until(lambda: connection.sock.fileno() == -1)
+
+
+@pytest.mark.parametrize("neighbours", [1, 20])
+async def test_answer_is_not_held_for_handlers_that_block(start, neighbours):
+    held = []
+
+    async def blocking(request):
+        if request.path == "/block":
+            held.append(bool(server.host.outbox._responses))
+            time.sleep(0.01)
+        return web.Response(text="ok")
+
+    server = await start(blocking)
+    clients = [(await server.pair(request()))[0] for _ in range(neighbours + 1)]
+    for path in ("/", "/block", "/block"):
+        for client in clients:
+            await client.response()
+        held.clear()
+        for client in clients:
+            client.send(request(path))
+    await asyncio.gather(*(client.response() for client in clients))
+    assert held and not any(held)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Eager tasks came with Python 3.12.")
+async def test_eager_task_factory(start):
+    def eager(loop, coroutine, **options):
+        return asyncio.Task(coroutine, loop=loop, **options | {"eager_start": True})
+
+    asyncio.get_running_loop().set_task_factory(eager)
+    client = await (await start(handler)).connect()
+    client.send(request("/echo", "POST", b"a") * 2000)
+    assert {(await client.response()).body for _ in range(2000)} == {b"a"}
+
+
+async def test_stand_in_transport_has_every_method(start):
+    async def curious(request):
+        transport = request.transport
+        transport.set_write_buffer_limits(*transport.get_write_buffer_limits())
+        facts = [transport.is_reading(), transport.can_write_eof(), transport.is_closing()]
+        return web.json_response(facts)
+
+    client, _ = await (await start(curious)).pair(request(headers=CLOSE))
+    assert (await client.response()).json() == [True, True, False]
 
 
 async def test_http_1_0_keep_alive(start):

@@ -115,7 +115,7 @@ class AiohttpConnection(AiohttpProtocol):
         wanted = self.message.headers[_EXPECT].lower() == "100-continue"
         if (
             wanted
-            and self.message.version is HttpVersion11
+            and self.message.version == HttpVersion11
             and self.transport
             and not self.response
         ):

@@ -34,12 +34,14 @@ def is_stock(cls: type, *methods: str) -> bool:
 # A plain resource's path or a variable one's matcher, and its routes by method.
 # No routes: it is of another kind, and aiohttp must be asked.
 _Matcher = Callable[[str], re.Match[str] | None]
-_Candidate = tuple[str, _Matcher | None, Mapping[str, tuple[AbstractRoute, Handler]] | None]
+_Routes = Mapping[str, tuple[AbstractRoute, Handler]]
+_Candidate = tuple[str, _Matcher | None, _Routes | None]
 
 
 class Dispatcher:
     def __init__(self, target: web.Application | Handler) -> None:
         self._index: dict[str, list[_Candidate]] = {}
+        self._plain: dict[str, _Routes] = {}  # Paths that no other resource can match first.
         if not isinstance(target, web.Application):
             self._fallback: Handler = target
             return
@@ -53,12 +55,19 @@ class Dispatcher:
         ):
             for prefix, resources in router._resource_index.items():
                 self._index[prefix] = [_candidate(resource, target) for resource in resources]
+                for path, _, routes in self._index[prefix][:1]:
+                    if routes and path == prefix and re.fullmatch(r"[^%?#]+", path):
+                        self._plain[path] = routes
 
     def handler_for(self, request: Request) -> Handler:
-        index = self._index
         message = request._message
-        path = message.url.raw_path
-        if not index or "%" in path or _EXPECT in message.headers:
+        if _EXPECT in message.headers:
+            return self._fallback
+        if (routes := self._plain.get(message.path)) and (entry := routes.get(message.method)):
+            request._route, handler = entry
+            return handler
+        index = self._index
+        if not index or "%" in (path := message.url.raw_path):
             return self._fallback
         # The router's order: the longest fixed prefix first, then as they were registered.
         prefix = path

@@ -109,9 +109,11 @@ class AiohttpProtocol(HttpConnection):
 
     def forget_request(self) -> None:
         """Drop what is left of a request that had a body or an upgrade."""
+        self.body_wanted = False
         if self._parser_is_spent or not self.payload.is_eof():
             self._parser = None
             self._parser_is_spent = self.body_paused = False
+            self.update_reading()
         self.payload = EMPTY_PAYLOAD
 
     def tunnel_received(self, data: Data) -> None:
