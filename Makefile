@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format conformance bench
+.PHONY: run test lint format conformance bench drill
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -25,6 +25,9 @@ conformance: $(VENV)/.dev $(VENV)/.conformance  ## aiohttp's own server tests, o
 
 bench: $(VENV)/.bench  ## Needs wrk; Node is measured too if it is installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+drill: $(VENV)/.bench  ## What clients notice of reloads, here and on the peers
+	$(BIN)/python -m benchmarks.drill $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

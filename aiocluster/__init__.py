@@ -12,13 +12,24 @@ _HOMES = {
         "ClusterError",
         "ListenError",
         "NotInClusterError",
+        "ReloadError",
         "SettingsError",
         "StartError",
         "SubscriptionOverflowError",
         "WorkerGoneError",
     ),
-    "._events": ("Event", "WorkerDraining", "WorkerExited", "WorkerReady", "WorkerStarted"),
-    "._primary.cluster": ("Cluster",),
+    "._events": (
+        "Event",
+        "Notice",
+        "ReloadFailed",
+        "ReloadFinished",
+        "ReloadStarted",
+        "WorkerDraining",
+        "WorkerExited",
+        "WorkerReady",
+        "WorkerStarted",
+    ),
+    "._primary.cluster": ("Cluster", "ReloadReport"),
     "._primary.worker": ("Worker",),
     "._role": ("is_primary",),
     "._serve": ("serve",),
@@ -35,16 +46,22 @@ if _TYPE_CHECKING:
     from ._errors import ClusterError as ClusterError
     from ._errors import ListenError as ListenError
     from ._errors import NotInClusterError as NotInClusterError
+    from ._errors import ReloadError as ReloadError
     from ._errors import SettingsError as SettingsError
     from ._errors import StartError as StartError
     from ._errors import SubscriptionOverflowError as SubscriptionOverflowError
     from ._errors import WorkerGoneError as WorkerGoneError
     from ._events import Event as Event
+    from ._events import Notice as Notice
+    from ._events import ReloadFailed as ReloadFailed
+    from ._events import ReloadFinished as ReloadFinished
+    from ._events import ReloadStarted as ReloadStarted
     from ._events import WorkerDraining as WorkerDraining
     from ._events import WorkerExited as WorkerExited
     from ._events import WorkerReady as WorkerReady
     from ._events import WorkerStarted as WorkerStarted
     from ._primary.cluster import Cluster as Cluster
+    from ._primary.cluster import ReloadReport as ReloadReport
     from ._primary.worker import Worker as Worker
     from ._role import is_primary as is_primary
     from ._serve import serve as serve

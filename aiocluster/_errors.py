@@ -1,7 +1,10 @@
 """The exceptions that users catch, and the plain record of a failure that crosses processes."""
 
+import contextlib
 import os
+import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -62,6 +65,18 @@ class StartError(ClusterError):
         self.traceback = traceback
 
 
+class ReloadError(ClusterError):
+    """The new code did not load or start. `traceback` is the app's own, if it raised."""
+
+    exit_code = 3
+
+    def __init__(self, summary: str, traceback: str = "", serving: int | None = None) -> None:
+        state = f" Generation {serving} is still serving." if serving else ""
+        super().__init__(str(Failure(f"Reload failed. {summary}{state}", traceback)))
+        self.summary = summary
+        self.traceback = traceback
+
+
 class ListenError(ClusterError):
     """An address cannot be listened on."""
 
@@ -82,3 +97,13 @@ class BusFullError(ClusterError):
 
 class SubscriptionOverflowError(ClusterError):
     """A listener fell too far behind."""
+
+
+@contextlib.contextmanager
+def exiting_on_error() -> Iterator[None]:
+    """Our errors say all that is needed. Our traceback would only bury the app's."""
+    try:
+        yield
+    except ClusterError as error:
+        print(f"aiocluster: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ._errors import ReloadError
     from ._primary.worker import Worker
 
 
@@ -45,3 +46,28 @@ class WorkerExited(Event):
     signal: int | None
     reason: str
     expected: bool
+
+
+@dataclass(frozen=True)
+class ReloadStarted(Event):
+    generation: int
+
+
+@dataclass(frozen=True)
+class ReloadFinished(Event):
+    """The new generation is the one that serves. The old one may still be draining."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class ReloadFailed(Event):
+    generation: int
+    error: ReloadError
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """What an operator should know, such as why a reload is waiting."""
+
+    text: str

@@ -1,13 +1,13 @@
 """Which kind of process this is."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 # True in a template, and so in every worker.
 supervised = False
 
-# Set while a script is run again. Its serve() call hands over the app and lifespan, and stays.
-on_serve: Callable[[object, Any], NoReturn] | None = None
+# Set while a script is run again. Its serve() call hands over its arguments, and stays.
+on_serve: Callable[..., NoReturn] | None = None
 
 
 def is_primary() -> bool:

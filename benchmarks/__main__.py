@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from .rows import ROWS, Row
-from .servers import Server, cores, running
+from .servers import Server, cores, installed, running
 
 
 def main() -> None:
@@ -34,14 +34,6 @@ def main() -> None:
                     with running(server, {"BENCH_FILES": files}) as started:
                         figures[server].append(row.measure(started, options.seconds))
             report(row, figures)
-
-
-def installed(server: Server) -> bool:
-    program = server.command.split()[0]
-    if program != "-m" and not shutil.which(program):
-        print(f"Leaving out {server.name}: {program} is not installed.")
-        return False
-    return True
 
 
 def report(row: Row, figures: dict[Server, list[float]]) -> None:

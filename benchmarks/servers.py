@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -91,7 +92,9 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(server: Server, environment: dict[str, str]) -> Iterator[Running]:
+def running(
+    server: Server, environment: dict[str, str], directory: Path = APPS
+) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = server.command.format(port=port, workers=server.workers).split()
@@ -101,7 +104,7 @@ def running(server: Server, environment: dict[str, str]) -> Iterator[Running]:
         command = ["taskset", "-c", str(cores()[0]), *command]
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
-            command, cwd=APPS, env=os.environ | environment, stdout=output, stderr=output
+            command, cwd=directory, env=os.environ | environment, stdout=output, stderr=output
         )
         try:
             started = Running(process.pid, port)
@@ -114,6 +117,14 @@ def running(server: Server, environment: dict[str, str]) -> Iterator[Running]:
             raise
         finally:
             _stop(process)
+
+
+def installed(server: Server) -> bool:
+    program = server.command.split()[0]
+    if program != "-m" and not shutil.which(program):
+        print(f"Leaving out {server.name}: {program} is not installed.")
+        return False
+    return True
 
 
 def cores() -> list[int]:

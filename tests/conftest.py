@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import signal
+import tempfile
 import time
 
 import pytest
@@ -25,6 +26,7 @@ def pytest_configure():
     assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for name in [name for name in os.environ if name.startswith(("AIOCLUSTER_", "WEB_CONC"))]:
         del os.environ[name]
+    tempfile.gettempdir()  # It is remembered, and must not be one test's own.
     Loop().close()  # libuv keeps a pipe from its first loop on.
 
 
@@ -58,6 +60,14 @@ def pytest_runtest_teardown(item):
         gc.collect()
     assert not open_descriptors().items() - item.descriptors_before.items()
     return result
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """So that commands find only this test's clusters. Short, as a socket's path must be."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
 
 
 @pytest.fixture

@@ -6,6 +6,11 @@ from typing import Any
 
 MAX_FRAME_BYTES = 160 * 1024  # Under the default size of a socket's send buffer.
 
+# A reload may run a newer aiocluster under this primary. Raise PROTOCOL with any change to the
+# frames, the settings, the bus or the scoreboard. A template that differs exits with INCOMPATIBLE.
+PROTOCOL = 1
+INCOMPATIBLE = 78
+
 _KINDS: dict[str, type["Frame"]] = {}
 
 
@@ -73,7 +78,19 @@ class Failed(Frame):
     traceback: str
 
 
+@dataclass(frozen=True)
+class Notice(Frame):
+    """A warning that the primary gives once for each generation. A worker sends it too."""
+
+    text: str
+
+
 # From the primary to a worker
+
+
+@dataclass(frozen=True)
+class Reindex(Frame):
+    index: int
 
 
 @dataclass(frozen=True)
@@ -105,3 +122,30 @@ class Ready(Frame):
 @dataclass(frozen=True)
 class ReplaceMe(Frame):
     reason: str
+
+
+@dataclass(frozen=True)
+class RemoveMe(Frame):
+    pass
+
+
+@dataclass(frozen=True)
+class Draining(Frame):
+    """It has stopped accepting, and reading from its idle connections."""
+
+
+# From a draining worker to the primary, and from there to a serving one
+
+
+@dataclass(frozen=True)
+class Move(Frame):
+    """With connections. For each, in base64, any pipelined bytes that were already read."""
+
+    unread: list[str]
+
+
+@dataclass(frozen=True)
+class Moved(Frame):
+    """The answer, which goes back the same way."""
+
+    taken: bool

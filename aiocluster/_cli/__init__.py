@@ -3,9 +3,24 @@
 import argparse
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from .._settings import DECLARED, flag, read_settings, unknown_setting, variable
+from .._errors import ClusterError, SettingsError, exiting_on_error
+from .._settings import DECLARED, flag, parse_worker_count, read_settings, unknown_setting, variable
+
+_CONTROL_COMMANDS = {
+    "status": "show the workers",
+    "reload": "put new code in new workers, all or nothing",
+    "restart": "replace the workers, on the code that is serving",
+    "scale": "change the number of workers",
+    "stop": "finish the work in flight, and exit",
+}
+_SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
+    "bind": {"action": "append", "metavar": "ADDRESS"},
+    "preload": {"action": argparse.BooleanOptionalAction},
+    "watch": {"nargs": "?", "const": True, "metavar": "PATHS"},
+    "control": {"metavar": "PATH"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -14,30 +29,73 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
-    options, unknown = _parser().parse_known_args()
-    from .._serve import run
-    from .._serve.foreground import exiting_on_error
-
+    parser = _parser()
+    options, unknown = parser.parse_known_args()
     with exiting_on_error():
-        if unknown:
-            raise unknown_setting(unknown[0].partition("=")[0], [flag(name) for name in DECLARED])
-        given = {name: getattr(options, name) for name in DECLARED}
-        sys.path.insert(0, os.getcwd())  # As `python -m` has it.
-        run(options.app, read_settings(given, flag))
+        if options.command == "run":
+            _run(options, unknown, parser)
+        else:
+            _control(parser.parse_args())
+
+
+def _run(options: argparse.Namespace, unknown: list[str], parser: argparse.ArgumentParser) -> None:
+    from .._serve import run
+
+    if unknown:
+        raise unknown_setting(unknown[0].partition("=")[0], [flag(name) for name in DECLARED])
+    if options.app is None and isinstance(options.watch, str):  # As in `run --watch app:app`.
+        options.app, options.watch = options.watch, True
+    if options.app is None:
+        parser.error("the following arguments are required: app")
+    if options.chdir:
+        directory = os.path.abspath(os.path.expanduser(options.chdir))
+        try:
+            os.chdir(directory)
+        except OSError as error:
+            raise SettingsError(f"--chdir cannot be {directory!r}: {error.strerror}.") from None
+        os.environ["PWD"] = directory  # As a shell would, which keeps its links unresolved.
+    sys.path.insert(0, os.getcwd())  # As `python -m` has it.
+    run(options.app, read_settings({name: getattr(options, name) for name in DECLARED}, flag))
+
+
+def _control(options: argparse.Namespace) -> NoReturn:
+    from .control import run_command
+
+    request = {"command": options.command}
+    if options.command == "scale":
+        request["workers"] = parse_worker_count(options.workers)
+    name, path = options.name, options.control
+    if name is None and path is None:  # The same variables that configured the cluster.
+        settings = read_settings({})
+        name, path = settings.name, settings.control if isinstance(settings.control, str) else None
+    try:
+        sys.exit(run_command(request, name, path, getattr(options, "json", False)))
+    except KeyboardInterrupt:
+        print("aiocluster: Interrupted. The cluster goes on with it.", file=sys.stderr)
+        sys.exit(130)
+    except (OSError, ValueError) as error:
+        raise ClusterError(f"Cannot talk to the cluster: {error}.") from None
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aiocluster", description="Run a Python asyncio server on every core.")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="serve an app", allow_abbrev=False)
-    run.add_argument("app", help="package.module:name or path/file.py:name")
+    run.add_argument("app", nargs="?", help="package.module:name or path/file.py:name")
+    run.add_argument("--chdir", metavar="DIR", help="Start here. A reload follows its links anew.")
     for name, setting in DECLARED.items():
         default = "" if setting.default is None else f" Default: {setting.default}."
-        help = f"{setting.metadata['help']}{default} [{variable(name)}]"
-        if name == "bind":
-            run.add_argument(flag(name), action="append", metavar="ADDRESS", help=help)
-        elif name == "preload":
-            run.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=help)
-        else:
-            run.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=help)
+        how = _SPECIAL_FLAGS.get(name, {"metavar": name.rpartition("_")[2].upper()})
+        run.add_argument(
+            flag(name), help=f"{setting.metadata['help']}{default} [{variable(name)}]", **how
+        )
+    for name, help in _CONTROL_COMMANDS.items():
+        command = commands.add_parser(name, help=help, description=help)
+        which = command.add_mutually_exclusive_group()
+        which.add_argument("--name", help="the cluster's name; by default, the one started here")
+        which.add_argument("--control", metavar="PATH", help="the cluster's control socket")
+        if name == "status":
+            command.add_argument("--json", action="store_true", help="print JSON, not a table")
+        if name == "scale":
+            command.add_argument("workers", metavar="N")
     return parser

@@ -47,6 +47,17 @@ class Kill:
 
 
 @dataclass(frozen=True)
+class Reindex:
+    worker: int
+    index: int
+
+
+@dataclass(frozen=True)
+class RolloutBegan:
+    generation: int
+
+
+@dataclass(frozen=True)
 class RolloutEnded:
     generation: int
     failure: Failure | None
@@ -77,6 +88,8 @@ Action = (
     | Serve
     | Drain
     | Kill
+    | Reindex
+    | RolloutBegan
     | RolloutEnded
     | Answer
     | Explain

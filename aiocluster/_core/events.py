@@ -7,9 +7,10 @@ from .._errors import Failure
 
 @dataclass(frozen=True)
 class Load:
-    """Roll out a new generation: the first start, or a reload."""
+    """Roll out a new generation: the first start, or a reload. No `surge` means all at once."""
 
     ticket: int
+    surge: int | None = None
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,29 @@ class Replace:
     ticket: int
     workers: frozenset[int]
     reason: str
+    surge: int | None = None
+
+
+@dataclass(frozen=True)
+class Recycle:
+    """Replace this worker when its turn comes, however many tries that takes."""
+
+    worker: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    ticket: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Drain this worker, and have one fewer."""
+
+    ticket: int
+    worker: int
 
 
 @dataclass(frozen=True)
@@ -60,4 +84,5 @@ class Tick:
     """The time that `Supervisor.wake_at` named has come."""
 
 
-Event = Load | Replace | Stop | Abort | Loaded | TemplateExited | Ready | Exited | Tick
+Request = Load | Replace | Recycle | Scale | Remove | Stop | Abort
+Event = Request | Loaded | TemplateExited | Ready | Exited | Tick

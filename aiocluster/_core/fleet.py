@@ -1,14 +1,14 @@
 """The processes that exist, and the steps that each can take."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import count
 from typing import Final
 
 from .._settings import Settings
-from .actions import Action, Drain, EndTemplate, Fork, Kill, Serve, StartTemplate
+from .actions import Action, Drain, EndTemplate, Fork, Kill, Reindex, Serve, StartTemplate
 
 
 class State(Enum):
@@ -36,6 +36,15 @@ TRANSITIONS: Final = {
 }
 
 
+@dataclass(frozen=True)
+class Outdated:
+    """Why a worker is to be replaced."""
+
+    reason: str
+    surge: int | None  # How many replacements may be starting at once. None: all.
+    insist: bool  # Even if replacements fail to start.
+
+
 @dataclass
 class Worker:
     id: int
@@ -44,7 +53,7 @@ class Worker:
     deadline: float  # To be ready, or to be gone.
     state: State = State.STARTING
     serving_since: float | None = None
-    replace_because: str | None = None
+    outdated: Outdated | None = None
 
     def take(self, step: Step) -> None:
         self.state = TRANSITIONS[self.state, step]
@@ -116,6 +125,17 @@ class Fleet:
         worker.take(Step.PROMOTE)
         worker.serving_since = self.now
         self.actions.append(Serve(worker.id))
+
+    def outdate(self, ids: Set[int], why: Outdated) -> None:
+        for id in ids & self.workers.keys():
+            earlier = self.workers[id].outdated
+            self.workers[id].outdated = (
+                replace(why, insist=True) if earlier and earlier.insist else why
+            )
+
+    def reindex(self, worker: Worker, index: int) -> None:
+        worker.index = index
+        self.actions.append(Reindex(worker.id, index))
 
     def retire(self, worker: Worker, reason: str, *, stopping: bool = False) -> None:
         timeout = self._settings.stop_timeout if stopping else self._settings.retire_timeout

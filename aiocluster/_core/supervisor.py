@@ -2,23 +2,25 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from .._errors import Failure
 from .._settings import Settings
 from . import events
-from .actions import Action, Answer, Explain, Finish, RolloutEnded
+from .actions import Action, Answer, Explain, Finish, RolloutBegan, RolloutEnded
 from .backoff import Backoff
-from .fleet import Fleet, State, Worker
+from .fleet import Fleet, Outdated, State, Worker
+from .waits import Waits
 
 STOPPED = Failure("The cluster was stopped.")
 
 
 @dataclass
 class Rollout:
-    generation: int
-    tickets: list[int]
+    surge: int | None = None
+    tickets: list[int] = field(default_factory=list)
+    generation: int = 0  # Until it begins.
 
 
 class Supervisor:
@@ -28,12 +30,12 @@ class Supervisor:
         self.stopping = False
         self._settings = settings
         self._fleet = Fleet(settings)
+        self._waits = Waits(self._fleet)
         self._rollout: Rollout | None = None
-        self._queued: list[int] = []  # Tickets that share the next rollout.
-        self._replacing: list[events.Replace] = []
+        self._queued: Rollout | None = None  # Reloads asked for meanwhile merge into it.
         self._backoffs: defaultdict[int, Backoff] = defaultdict(Backoff)  # By index.
         self._recovery = Backoff()  # Of rollouts that make up for a dead template.
-        self._finished = False
+        self._said_crowded = self._finished = False
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         self._fleet.now = now
@@ -62,12 +64,20 @@ class Supervisor:
     def _apply(self, event: events.Event) -> None:
         fleet = self._fleet
         match event:
-            case events.Load(ticket):
-                self._queued.append(ticket)
-            case events.Replace(_, ids, reason):
-                self._replacing.append(event)
-                for id in ids & fleet.workers.keys():
-                    fleet.workers[id].replace_because = reason
+            case events.Load(ticket, surge):
+                self._queued = self._queued or Rollout()
+                self._queued.surge = surge
+                self._queued.tickets.append(ticket)
+            case events.Replace(ticket, ids, reason, surge):
+                fleet.outdate(ids, Outdated(reason, surge, insist=False))
+                self._waits.add(ticket, ids)
+            case events.Recycle(id, reason):
+                fleet.outdate({id}, Outdated(reason, surge=1, insist=True))
+            case events.Scale(ticket, workers):
+                self.wanted = workers
+                self._waits.add(ticket)
+            case events.Remove(ticket, id):
+                fleet.actions.append(Answer(ticket, self._remove(id)))
             case events.Stop():
                 if not self.stopping:
                     self.stopping = True
@@ -83,7 +93,7 @@ class Supervisor:
                 fleet.template_loaded(fleet.templates[generation])
             case events.TemplateExited(generation, failure):
                 del fleet.templates[generation]
-                if self._is_rolling_out(generation) and not self.stopping:
+                if self._is_rolling_out(generation):
                     self._end_rollout(failure)
             case events.Ready(id):
                 fleet.ready(fleet.workers[id])
@@ -114,6 +124,28 @@ class Supervisor:
                 fleet.kill(worker, f"it was not ready {late}")
                 self._lost(worker, Failure(f"The app was still starting {late}. {remedy}"))
 
+    def _remove(self, id: int) -> Failure | None:
+        """Have one worker fewer. The highest index moves into the gap."""
+        fleet = self._fleet
+        worker = fleet.workers.get(id)
+        if worker is None or worker.state is State.DRAINING:
+            return None
+        if worker.state is not State.SERVING:
+            return Failure(f"Worker {id} is not serving yet.")
+        if len(fleet.serving()) == 1 or (self.wanted == 1 and worker.index == 0):
+            return Failure(f"Worker {id} is the last one. Stop the cluster instead.")
+        if worker.index >= self.wanted:
+            fleet.retire(worker, "removed")
+            return None
+        self.wanted -= 1
+        active = fleet.having(State.STARTING, State.STANDBY, State.SERVING)
+        for other in [other for other in active if other.index == worker.index]:
+            fleet.retire(other, "removed")
+        for other in active:
+            if other.index == self.wanted and other.state is not State.DRAINING:
+                fleet.reindex(other, worker.index)
+        return None
+
     def _lost(self, worker: Worker, failure: Failure) -> None:
         """A worker that we wanted has crashed, or failed to start."""
         now = self._fleet.now
@@ -125,7 +157,7 @@ class Supervisor:
             delay = backoff.crashed(now - worker.serving_since, now)
         elif worker.generation == self.generation:
             delay = backoff.failed_to_start(now)
-            self._refuse_requests(failure)
+            self._waits.give_up(failure)
         else:
             return
         if delay:
@@ -133,24 +165,25 @@ class Supervisor:
 
     def _end_rollout(self, failure: Failure | None) -> None:
         assert self._rollout is not None
-        rollout, self._rollout = self._rollout, None
+        fleet, rollout, self._rollout = self._fleet, self._rollout, None
+        fleet.actions.append(RolloutEnded(rollout.generation, failure))
         if failure is None:
             self.generation = rollout.generation
             self._backoffs.clear()
             self._recovery.started()
-        elif self.generation is not None and not self._fleet.can_fork(self.generation):
-            self._recovery.failed_to_start(self._fleet.now)
-            self._refuse_requests(failure)
-        self._fleet.actions.append(RolloutEnded(rollout.generation, failure))
-        self._fleet.actions += [Answer(ticket, failure) for ticket in rollout.tickets]
-
-    def _refuse_requests(self, failure: Failure) -> None:
-        """New workers do not start, so those who wait for some are told, and the old ones stay."""
-        for request in self._replacing:
-            self._fleet.actions.append(Answer(request.ticket, failure))
-            for id in request.workers & self._fleet.workers.keys():
-                self._fleet.workers[id].replace_because = None
-        self._replacing.clear()
+        # With a small surge, some of a failed generation serve already. They go the way they came.
+        strays = frozenset(
+            w.id for w in fleet.serving().values() if w.generation != self.generation
+        )
+        fleet.outdate(strays, Outdated("rollback", rollout.surge, insist=True))
+        for ticket in rollout.tickets:
+            if failure and strays:
+                self._waits.add(ticket, strays, failure)
+            else:
+                fleet.actions.append(Answer(ticket, failure))
+        if failure and self.generation is not None and not fleet.can_fork(self.generation):
+            self._recovery.failed_to_start(fleet.now)
+            self._waits.give_up(failure)
 
     # What to do about it
 
@@ -158,58 +191,82 @@ class Supervisor:
         self._promote_replacements()
         self._advance_rollout()
         self._dismiss_surplus()
-        self._fork_replacements()
-        if self._queued and self._rollout is None:
+        if self._queued is not None and self._rollout is None:
             self._begin_rollout()
+        self._fork_replacements()
         self._release_templates()
-        self._answer_requests()
+        self._waits.answer_those_done(self.wanted)
 
     def _promote_replacements(self) -> None:
-        serving = self._fleet.serving()
         for index, worker in self._fleet.candidates(self.generation).items():
-            if worker.state is State.STANDBY and self._needs_worker(index, serving):
+            if worker.state is State.STANDBY and self._needs_worker(index, self._fleet.serving()):
                 self._swap([worker])
 
     def _advance_rollout(self) -> None:
+        """In batches of `surge`. None of a batch takes traffic until all of it is ready."""
         fleet = self._fleet
-        if self._rollout is None or not fleet.can_fork(generation := self._rollout.generation):
-            return
-        candidates = fleet.candidates(generation)
-        for index in range(self.wanted):
-            if index not in candidates:
-                fleet.fork(index, generation)
-        batch = [w for w in fleet.candidates(generation).values() if w.state is State.STANDBY]
-        if len(batch) == self.wanted:
-            self._swap(batch)
-            self._end_rollout(None)
+        while self._rollout and fleet.can_fork(generation := self._rollout.generation):
+            serving, candidates = fleet.serving(), fleet.candidates(generation)
+            done = {index for index, worker in serving.items() if worker.generation == generation}
+            to_do = [index for index in range(self.wanted) if index not in done]
+            if not to_do:
+                self._end_rollout(None)
+                return
+            # Those under way, then empty indexes, then the rest.
+            to_do.sort(key=lambda index: (index not in candidates, index in serving))
+            batch = to_do[: self._rollout.surge]
+            for index in batch:
+                if index not in candidates:
+                    fleet.fork(index, generation)
+            ready = [w for i in batch if (w := candidates.get(i)) and w.state is State.STANDBY]
+            if len(ready) < len(batch) or not self._swap(ready):
+                return
 
-    def _swap(self, newcomers: list[Worker]) -> None:
+    def _swap(self, newcomers: list[Worker]) -> bool:
         """Put ready workers to work, and only then drain those whose indexes they take."""
-        serving = self._fleet.serving()
+        fleet = self._fleet
+        serving = fleet.serving()
         leaving = [serving[worker.index] for worker in newcomers if worker.index in serving]
+        draining = sum(w.serving_since is not None for w in fleet.having(State.DRAINING))
+        if leaving and draining + len(leaving) > 2 * self.wanted:
+            if not self._said_crowded:
+                self._explain(f"Waiting for some of the {draining} draining workers to exit.")
+            self._said_crowded = True
+            return False
+        self._said_crowded = False
         for worker in newcomers:
-            self._fleet.promote(worker)
+            fleet.promote(worker)
             self._backoffs[worker.index].started()
         for worker in leaving:
-            self._fleet.retire(worker, worker.replace_because or "reload")
+            fleet.retire(worker, worker.outdated.reason if worker.outdated else "reload")
+        return True
 
     def _dismiss_surplus(self) -> None:
-        serving = self._fleet.serving()
-        for worker in self._fleet.having(State.STARTING, State.STANDBY):
+        fleet = self._fleet
+        serving = fleet.serving()
+        for worker in fleet.having(State.STARTING, State.STANDBY):
             if worker.generation == self.generation:
                 needed = self._needs_worker(worker.index, serving)
             else:
-                needed = self._is_rolling_out(worker.generation)
+                needed = self._is_rolling_out(worker.generation) and worker.index < self.wanted
             if not needed:
-                self._fleet.retire(worker, "not needed")
+                fleet.retire(worker, "not needed")
+        # While a lower index is empty, a higher one stands in for it.
+        for index in sorted(serving)[self.wanted :]:
+            fleet.retire(serving[index], "scale")
 
     def _fork_replacements(self) -> None:
         fleet = self._fleet
         if self.generation is None:
             return
         serving, candidates = fleet.serving(), fleet.candidates(self.generation)
-        for index in range(self.wanted):
+        surging = len(serving.keys() & candidates.keys())
+        # The oldest first, or workers that reach a limit quickly could starve the rest.
+        for index in sorted(range(self.wanted), key=lambda i: serving[i].id if i in serving else 0):
             if index in candidates or not self._needs_worker(index, serving):
+                continue
+            outdated = serving[index].outdated if index in serving else None
+            if outdated and surging >= (outdated.surge or self.wanted):
                 continue
             if not fleet.can_fork(self.generation):
                 if self._rollout is None and self._recovery.until <= fleet.now:
@@ -217,10 +274,12 @@ class Supervisor:
                     self._begin_rollout()
             elif self._backoffs[index].until <= fleet.now:
                 fleet.fork(index, self.generation)
+                surging += outdated is not None
 
     def _begin_rollout(self) -> None:
-        self._rollout = Rollout(self._fleet.start_template(), self._queued)
-        self._queued = []
+        rollout, self._queued = self._queued or Rollout(self._settings.surge), None
+        self._rollout = replace(rollout, generation=self._fleet.start_template())
+        self._fleet.actions.append(RolloutBegan(self._rollout.generation))
 
     def _release_templates(self) -> None:
         """A template stays while it may have to fork, or has workers to reap."""
@@ -231,27 +290,23 @@ class Supervisor:
             if not (template.ending or generation in needed or self._is_rolling_out(generation)):
                 self._fleet.end_template(template, kill=not template.loaded)
 
-    def _answer_requests(self) -> None:
-        active = self._fleet.having(State.STARTING, State.STANDBY, State.SERVING)
-        ids = {worker.id for worker in active}
-        if len(self._fleet.serving()) == self.wanted:
-            for request in [r for r in self._replacing if r.workers.isdisjoint(ids)]:
-                self._replacing.remove(request)
-                self._fleet.actions.append(Answer(request.ticket, None))
-
     def _wind_down(self) -> None:
         if self._rollout is not None:
             self._end_rollout(STOPPED)
-        self._fleet.actions += [Answer(ticket, STOPPED) for ticket in self._queued]
-        self._queued = []
-        self._refuse_requests(STOPPED)
+        if self._queued is not None:
+            self._fleet.actions += [Answer(ticket, STOPPED) for ticket in self._queued.tickets]
+            self._queued = None
+        self._waits.give_up(STOPPED)
         self._release_templates()
         if not (self._fleet.workers or self._fleet.templates or self._finished):
             self._finished = True
             self._fleet.actions.append(Finish())
 
     def _needs_worker(self, index: int, serving: dict[int, Worker]) -> bool:
-        return index not in serving or serving[index].replace_because is not None
+        """Of the serving generation. That must not undo the steps of a rollout under way."""
+        if index >= self.wanted or (worker := serving.get(index)) is None:
+            return index < self.wanted
+        return worker.outdated is not None and not self._is_rolling_out(worker.generation)
 
     def _is_rolling_out(self, generation: int) -> bool:
         return self._rollout is not None and self._rollout.generation == generation

@@ -40,6 +40,18 @@ class Connection(Protocol):
 
     def close_if_idle(self) -> None: ...
 
+    def move_if_idle(self) -> bool:
+        """Offer it to `Host.mover`. It then reads nothing until `resume` or `let_go`."""
+
+    @property
+    def unread(self) -> bytes | bytearray:
+        """While it is moving: the pipelined bytes that must go with it."""
+
+    def resume(self) -> None: ...
+
+    def let_go(self) -> None:
+        """Close our copy of the socket, without touching the connection itself."""
+
     def close_websocket(self, code: int) -> None: ...
 
     def end_stream(self) -> None:
@@ -61,7 +73,11 @@ class Host:
         # A connection is here until its socket is closed and its handler has returned.
         self.connections: set[Connection] = set()
         self.outbox = Outbox(self.loop)
-        self.draining = False  # Responses then say `Connection: close`.
+        self.closing = False  # At a stop. Responses then say `Connection: close`.
+        # In any other drain, it takes idle connections, and returns False if it cannot just now.
+        self.mover: Callable[[Connection], bool] | None = None
+        self.request_limit = 0
+        self.on_request_limit: Callable[[], None] = lambda: None
 
     def begin_serving(self) -> None:
         """Once the app has started."""
@@ -86,8 +102,8 @@ class Engine(Protocol):
 
     async def announce_drain(self) -> None: ...
 
-    def adopt(self, sock: Socket, peer: Any) -> None:
-        """Take over a connected socket. Every connection arrives by this call."""
+    def adopt(self, sock: Socket, peer: Any, unread: bytes | None = None) -> None:
+        """Take over a connected socket. One that was moved here comes with `unread`."""
 
 
 EngineFactory = Callable[[Any, Host], Engine]

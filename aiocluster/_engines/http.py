@@ -32,6 +32,7 @@ HELD: Final = 3  # Pipelined behind a request that is not yet answered.
 TUNNEL: Final = 4  # Another protocol's.
 IGNORED: Final = 5  # Of no use, since the connection is closing.
 CLOSED: Final = 6
+MOVING: Final = 7  # Perhaps another worker's.
 
 
 class HttpConnection(Wire):
@@ -69,12 +70,15 @@ class HttpConnection(Wire):
         self._client_finished = False
         host.connections.add(self)
 
-    def open(self) -> None:
+    def open(self, unread: bytes | None) -> None:
         """The first request has often arrived already, so read it without waiting a turn."""
         try:
             data = self.sock.recv(MAX_HELD_BYTES, _DONT_WAIT)
         except OSError:
             data = b""
+        if unread is not None:
+            data = unread + data
+            self._time_left = self.host.settings.keepalive_timeout
         # Only a guess, and either way is right for any request. Proxies often send these.
         if (b"onnection: close" in data or b" HTTP/1.0\r" in data) and not data.startswith(b"CON"):
             self.transport = Direct(self)
@@ -258,9 +262,11 @@ class HttpConnection(Wire):
             self.update_reading()
 
     def update_reading(self) -> None:
-        if self.transport is None:
+        if self.transport is None or self._phase == MOVING:
             return
-        if self.body_paused or (self._phase == HELD and len(self._buffer) >= MAX_HELD_BYTES):
+        # To be moved, a connection must work off what it holds.
+        most = MAX_HELD_BYTES if self.host.mover is None else 1
+        if self.body_paused or (self._phase == HELD and len(self._buffer) >= most):
             self.transport.pause_reading()
         else:
             self.transport.resume_reading()
@@ -293,7 +299,9 @@ class HttpConnection(Wire):
         """The handler has returned, and its response is written."""
         self.task = None
         host = self.host
-        host.slot[ENDED] += 1
+        host.slot[ENDED] = ended = host.slot[ENDED] + 1
+        if ended == host.request_limit:
+            host.on_request_limit()
         phase = self._phase
         if phase == HELD and keep_alive and self.keep_alive_allowed:
             self._next_request()
@@ -310,7 +318,10 @@ class HttpConnection(Wire):
         if self.attaching is None:
             self.attach()
         self._phase = IDLE
-        self._time_left = self.host.settings.keepalive_timeout
+        host = self.host
+        self._time_left = host.settings.keepalive_timeout
+        if host.mover is not None and self.move_if_idle():
+            return
         if self._buffer:
             self._read_buffer()
             if self._client_finished and not (self._phase == HELD and self.task):
@@ -389,8 +400,43 @@ class HttpConnection(Wire):
         if self._phase == IDLE and not self.has_unread_bytes():
             self.close()
 
+    def move_if_idle(self) -> bool:
+        transport, mover = self.transport, self.host.mover
+        if (
+            self._phase != IDLE
+            or mover is None
+            or transport is None
+            or not (self.attaching and self.attaching.done())  # uvloop would start reading again.
+            or transport.is_closing()
+            or self._client_finished
+            or len(self._buffer) > MAX_HELD_BYTES
+            or not mover(self)
+        ):
+            return False
+        transport.pause_reading()
+        self._phase = MOVING
+        self._time_left = inf
+        return True
+
+    @property
+    def unread(self) -> bytearray:
+        return self._buffer
+
+    def resume(self) -> None:
+        if self._phase == MOVING:
+            self._phase = HELD
+            self._next_request()
+            self.update_reading()
+
+    def let_go(self) -> None:
+        if self.transport is not None:
+            self.transport.abort()  # Never a shutdown or a reset, which act on every copy.
+
     def abort(self) -> None:
-        self.reset()
+        if self._phase == MOVING:
+            self.let_go()
+        else:
+            self.reset()
         self.cancel_handler()
 
     def cancel_handler(self) -> None:

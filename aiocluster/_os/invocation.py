@@ -55,7 +55,10 @@ def can_run_again() -> bool:
 
 def original_environment() -> dict[str, str]:
     """The variables as they were before the program, or its .env file, changed any."""
-    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    try:
+        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    except PermissionError:  # The program has given up root.
+        return dict(os.environ)
     return dict(os.fsdecode(entry).split("=", 1) for entry in entries if b"=" in entry)
 
 
@@ -80,11 +83,11 @@ def as_typed(path: str) -> str:
     """
     path = os.path.abspath(path)
     line = command_line()
-    typed = [os.environ.get("PWD", "")]
+    typed = [os.environ.get("PWD", ""), os.path.dirname(sys.orig_argv[0])]
     if not line.kind and line.arguments:
         typed.append(os.path.dirname(line.arguments[0]))
     for directory in filter(os.path.isabs, typed):
         for link in (Path(directory), *Path(directory).parents):
-            if Path(path).is_relative_to(real := link.resolve()) and real != link:
+            if link.is_symlink() and Path(path).is_relative_to(real := link.resolve()):
                 return str(link / Path(path).relative_to(real))
     return path

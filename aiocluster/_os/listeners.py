@@ -7,7 +7,6 @@ import socket
 import stat
 
 from .._errors import ListenError
-from .._settings import Settings
 from .._settings.values import Address
 from .descriptors import private
 
@@ -23,12 +22,13 @@ _REMEDIES = {
 
 
 class Listeners:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, addresses: list[Address], socket_mode: int | None) -> None:
         self.sockets: list[socket.socket] = []
-        self._settings = settings
+        self._addresses = addresses
+        self._socket_mode = socket_mode
         self._files: dict[str, tuple[int, int]] = {}
         try:
-            for address in settings.addresses:
+            for address in addresses:
                 self._open(address)
             if len(self.sockets) > MAX_LISTENERS:
                 raise ListenError(f"Cannot listen on more than {MAX_LISTENERS} addresses.")
@@ -86,7 +86,7 @@ class Listeners:
                 # "::" takes IPv4 too, unless that has its own listener on the port.
                 separate = any(
                     other.kind == "tcp" and ":" not in other.name and other.number == where[1] != 0
-                    for other in self._settings.addresses
+                    for other in self._addresses
                 )
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, separate)
             sock.bind(where)
@@ -102,8 +102,8 @@ class Listeners:
         sock = self._keep(socket.socket(socket.AF_UNIX))
         sock.bind(path)
         self._files[os.path.abspath(path)] = _identity(path)
-        if self._settings.socket_mode is not None:
-            os.chmod(path, self._settings.socket_mode)  # No one can connect before listen().
+        if self._socket_mode is not None:
+            os.chmod(path, self._socket_mode)  # No one can connect before listen().
         sock.listen(BACKLOG)
 
     def _inherit(self, fd: int) -> None:

@@ -3,23 +3,27 @@
 import asyncio
 import contextlib
 import signal
+import time
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar, overload
 
 from .._bus.bus import Bus
 from .._bus.router import Router
-from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
 from .._core import events
 from .._core.supervisor import STOPPED
-from .._errors import ClusterError, Failure, StartError
-from .._events import Event
+from .._errors import ClusterError, Failure, ReloadError, SettingsError, StartError
+from .._events import Event, ReloadFinished
 from .._log import configure_logging, count, log
 from .._os import cpus
 from .._os.listeners import spell
-from .._settings import Settings
-from . import signals
+from .._settings import Settings, parse_worker_count
+from . import signals, status
+from .commands import run_command
+from .control import ControlSocket
 from .origin import Origin
 from .primary import Primary
 from .subscription import Subscription
@@ -28,16 +32,24 @@ from .worker import Worker
 E = TypeVar("E", bound=Event)
 
 
+@dataclass(frozen=True)
+class ReloadReport:
+    generation: int
+    workers: int
+    duration: float
+    notices: tuple[str, ...]  # Such as settings that have changed, and need a full restart.
+
+
 class Cluster:
     """A primary and its workers. Enter it with `async with`, or await `serve_forever()`."""
 
-    def __init__(self, settings: Settings, origin: Origin) -> None:
+    def __init__(self, settings: Settings, origin: Origin, *, control: bool) -> None:
         self._settings = settings
         self._origin = origin
+        self._has_control = control
         self._router = Router()
         self._subscriptions: dict[Subscription[Any], tuple[type[Event], ...]] = {}
         self._started: Primary | None = None
-        self._start: asyncio.Task[Failure | None] | None = None
         self._used = self._interrupted = False
 
     def __del__(self) -> None:
@@ -110,7 +122,8 @@ class Cluster:
 
     async def ready(self) -> None:
         """Start, if that has not begun, and wait until every worker takes connections."""
-        if failure := await asyncio.shield(self._begin()):
+        self._begin()
+        if failure := await asyncio.shield(self._start):
             raise StartError(failure.summary, failure.traceback)
 
     async def serve_forever(self) -> None:
@@ -118,13 +131,38 @@ class Cluster:
         with self._in_foreground():
             await self._run_to_end()
 
+    async def reload(self) -> ReloadReport:
+        """Put new code in new workers, all or nothing. It goes on even if this is cancelled."""
+        primary, began = self._primary, time.monotonic()
+        if failure := await self._ask_to_reload():
+            raise primary.reload_error(failure)
+        generation, template = primary.supervisor.generation or 0, primary.serving_template
+        await primary.until_drains_have_begun()
+        notices = tuple(template.notices if template else ())
+        return ReloadReport(generation, len(primary.serving), time.monotonic() - began, notices)
+
+    async def restart(self) -> None:
+        """Replace every worker with a new one, on the code that is serving."""
+        primary = self._primary
+        ids, surge = frozenset(primary.workers), status.choose_surge(primary)
+        await primary.change(lambda ticket: events.Replace(ticket, ids, "restart", surge))
+
+    async def scale(self, workers: int) -> None:
+        """Have this many workers. Those that go finish their work and pass their clients on."""
+        primary, workers = self._primary, parse_worker_count(workers)
+        if not status.memory_holds(primary, workers):
+            raise SettingsError(f"There is not enough free memory for {workers} workers.")
+        log.info("Scaling to %s.", count(workers, "worker"))
+        _warn_if_crowded(workers)
+        await primary.change(lambda ticket: events.Scale(ticket, workers))
+
     async def stop(self) -> None:
         """Finish the work in flight and end every process. If cancelled, it kills them."""
         if self._started is None:
             return
         self._ask_to_stop("Stopping")
         try:
-            await self._started.finished.wait()
+            await asyncio.shield(self._end)
         except asyncio.CancelledError:
             self._started.report(events.Abort())
             await self._started.finished.wait()
@@ -132,16 +170,7 @@ class Cluster:
 
     async def status(self) -> dict[str, Any]:
         """A snapshot of the cluster and each of its workers, as JSON values."""
-        primary = self._primary
-        template = primary.templates.get(primary.supervisor.generation or 0)
-        return {
-            "addresses": self.addresses,
-            "generation": primary.supervisor.generation,
-            "template_pid": template.process.pid if template and template.alive else None,
-            "preloaded": template is not None and template.preload is not False,
-            "not_preloaded_because": template and template.hazard,
-            "workers": [_status_of(w, primary) for w in primary.workers.values() if w.pid],
-        }
+        return status.snapshot(self._primary)
 
     @property
     def _primary(self) -> Primary:
@@ -149,44 +178,75 @@ class Cluster:
             raise ClusterError("The cluster has not started. Enter it with `async with` first.")
         return self._started
 
-    def _begin(self) -> asyncio.Task[Failure | None]:
-        if self._start is None:
-            self._used = True
-            workers = self._settings.workers or cpus.default_workers()
-            self._started = Primary(
-                self._settings, workers, self._origin, self._router, self._publish
-            )
-            if workers > (cores := cpus.usable_cores()):
-                log.warning("%d workers will share %s.", workers, count(cores, "usable core"))
-            self._start = asyncio.create_task(self._see_start(self._started.ask(events.Load)))
-            self._end = asyncio.create_task(self._see_end())
-        elif self._primary.finished.is_set():
-            raise ClusterError("A cluster that has stopped cannot start again. Call serve() anew.")
-        return self._start
+    def _begin(self) -> None:
+        if self._started is not None:
+            if self._started.finished.is_set():
+                raise ClusterError("A cluster that has stopped cannot start again.")
+            return
+        self._used = True
+        settings, origin = self._settings, self._origin
+        workers = settings.workers or cpus.default_workers()
+        primary = Primary(settings, workers, origin, self._router, self._publish)
+        control = None
+        if self._has_control:
+            path = settings.control if isinstance(settings.control, str) else None
+            try:
+                control = ControlSocket(
+                    path, settings.name, origin.directory, partial(run_command, self)
+                )
+            except ClusterError:
+                primary.report(events.Stop())
+                raise
+        self._started = primary
+        _warn_if_crowded(workers)
+        self._end = asyncio.create_task(self._see_end(control, self._watch()))
+        self._start = asyncio.create_task(self._see_start(primary.ask(events.Load)))
+
+    def _watch(self) -> asyncio.Task[None] | None:
+        if not (paths := self._settings.watch):
+            return None
+        from .watching import watch
+
+        paths = self._origin.code if isinstance(paths, bool) else paths
+        return asyncio.create_task(watch(paths, self._ask_to_reload, self._primary.finished))
 
     async def _see_start(self, answer: asyncio.Future[Failure | None]) -> Failure | None:
-        if failure := await answer:
-            self._primary.report(events.Stop())
-            await self._primary.finished.wait()
+        primary = self._primary
+        with self.events(ReloadFinished) as reloads:
+            failure = await answer
+            if failure and self._settings.watch and not primary.supervisor.stopping:
+                log.error("%s\nWaiting for the code to change.", failure)
+                failure = None if await anext(reloads, None) else STOPPED
+        if failure:
+            primary.report(events.Stop())
+            await asyncio.shield(self._end)
         else:
             places = [a if a.startswith("unix:") else f"http://{a}" for a in self.addresses]
-            workers = count(self._primary.supervisor.wanted, "worker")
+            workers = count(primary.supervisor.wanted, "worker")
             log.info("Serving on %s with %s.", ", ".join(places) or "the bus", workers)
         return failure
 
-    async def _see_end(self) -> None:
-        await self._primary.finished.wait()
-        for subscription in self._subscriptions:
-            subscription._close()
+    async def _see_end(
+        self, control: ControlSocket | None, watcher: asyncio.Task[None] | None
+    ) -> None:
+        try:
+            await self._primary.finished.wait()
+        finally:
+            for subscription in self._subscriptions:
+                subscription._close()
+            if control is not None:
+                await control.close()
+        if watcher is not None:
+            await watcher
 
     async def _run_to_end(self) -> None:
         try:
-            failure = await asyncio.shield(self._begin())
+            self._begin()
+            failure = await asyncio.shield(self._start)
             await self._primary.finished.wait()
         finally:
             await self.stop()
-        if failure not in (None, STOPPED):
-            assert failure is not None
+        if failure is not None and failure != STOPPED:
             raise StartError(failure.summary, failure.traceback)
 
     def _in_foreground(self) -> contextlib.AbstractContextManager[None]:
@@ -196,7 +256,7 @@ class Cluster:
                 signal.SIGTERM: lambda: self._ask_to_stop("Stopping on SIGTERM"),
                 signal.SIGQUIT: lambda: self._ask_to_stop("Stopping on SIGQUIT"),
                 signal.SIGINT: self._on_interrupt,
-                signal.SIGHUP: lambda: log.warning("SIGHUP is ignored."),
+                signal.SIGHUP: self._on_hangup,
             }
         )
 
@@ -207,14 +267,30 @@ class Cluster:
         self._interrupted = True
         self._ask_to_stop("Stopping (Ctrl-C again to kill)")
 
+    def _on_hangup(self) -> None:
+        try:
+            self._ask_to_reload()
+        except ReloadError as error:
+            log.error("%s", error)
+
+    def _ask_to_reload(self) -> asyncio.Future[Failure | None]:
+        primary = self._primary
+        if not self._origin.can_reload:
+            raise ReloadError(
+                "The app was given as an object, so there is no new code to load. "
+                'Pass serve() an import string, "module:name".',
+                serving=primary.supervisor.generation,
+            )
+        surge = status.choose_surge(primary)
+        return primary.ask(lambda ticket: events.Load(ticket, surge))
+
     def _ask_to_stop(self, announcement: str) -> None:
         primary = self._primary
         if not primary.supervisor.stopping:
-            busy = sum(_status_of(w, primary)["in_flight"] for w in primary.workers.values())
-            waiting = (
-                f": waiting up to {self._settings.stop_timeout:g} s for {count(busy, 'request')}"
-            )
-            log.info("%s%s.", announcement, waiting if busy else "")
+            if busy := sum(map(status.in_flight, primary.workers.values())):
+                timeout = self._settings.stop_timeout
+                announcement += f": waiting up to {timeout:g} s for {count(busy, 'request')}"
+            log.info("%s.", announcement)
             primary.report(events.Stop())
 
     def _publish(self, event: Event) -> None:
@@ -223,17 +299,6 @@ class Cluster:
                 subscription._put(event)
 
 
-def _status_of(worker: Worker, primary: Primary) -> dict[str, Any]:
-    slot = primary.scoreboard[worker._slot]
-    ended = slot[ENDED]  # First, so that a request between the two reads cannot count as -1.
-    return {
-        "id": worker.id,
-        "index": worker.index,
-        "pid": worker.pid,
-        "generation": worker.generation,
-        "state": worker.state,
-        "uptime": round(asyncio.get_running_loop().time() - worker._born, 3),
-        "connections": slot[CONNECTIONS],
-        "in_flight": slot[BEGUN] - ended,
-        "requests": ended,
-    }
+def _warn_if_crowded(workers: int) -> None:
+    if workers > (cores := cpus.usable_cores()):
+        log.warning("%d workers will share %s.", workers, count(cores, "usable core"))

@@ -11,6 +11,9 @@ class Process(NamedTuple):
 
 
 class Origin(Protocol):
+    can_reload: bool  # Whether a later template has the code that is on disk by then.
+    directory: str  # Where the program was started, with its links unresolved.
+    code: list[str]  # The directories to watch by default.
     hazard: str | None  # Why the app must not be preloaded, if that is known beforehand.
 
     def launch(self, channel: socket.socket) -> Process:

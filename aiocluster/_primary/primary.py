@@ -1,6 +1,8 @@
 """Joins the supervisor to real processes: events go in, and its actions are carried out."""
 
 import asyncio
+import contextlib
+import logging
 import math
 from collections import deque
 from collections.abc import Callable
@@ -11,8 +13,8 @@ from .._bus.router import Router
 from .._channel.scoreboard import Scoreboard
 from .._core import actions, events
 from .._core.supervisor import Supervisor
-from .._errors import Failure
-from .._events import Event
+from .._errors import Failure, ReloadError, StartError
+from .._events import Event, Notice, ReloadFailed, ReloadFinished, ReloadStarted
 from .._log import log
 from .._os.listeners import Listeners
 from .._settings import Settings
@@ -20,7 +22,8 @@ from .origin import Origin
 from .template import Template
 from .worker import Worker
 
-_NO_TICKET = 0
+# How long a caller waits for old workers to go quiet. One that takes longer is blocked.
+QUIET_PATIENCE = 1.0
 
 
 class Primary:
@@ -32,7 +35,7 @@ class Primary:
         router: Router,
         publish: Callable[[Event], None],
     ) -> None:
-        self.listeners = Listeners(settings)
+        self.listeners = Listeners(settings.addresses, settings.socket_mode)
         self.scoreboard = Scoreboard()
         self.supervisor = Supervisor(settings, workers)
         self.router = router
@@ -41,7 +44,7 @@ class Primary:
         self.templates: dict[int, Template] = {}
         self.finished = asyncio.Event()
         self.stopped_cleanly = True
-        self._settings = settings
+        self.settings = settings
         self._origin = origin
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
@@ -49,6 +52,31 @@ class Primary:
         self._tickets = count(1)
         self._answers: dict[int, asyncio.Future[Failure | None]] = {}
         router._on_overflow = self._on_bus_overflow
+
+    @property
+    def serving(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.state == "serving"]
+
+    @property
+    def serving_template(self) -> Template | None:
+        return self.templates.get(self.supervisor.generation or 0)
+
+    async def change(self, request: Callable[[int], events.Event]) -> None:
+        if failure := await self.ask(request):
+            raise StartError(failure.summary, failure.traceback)
+        await self.until_drains_have_begun()
+
+    async def until_drains_have_begun(self) -> None:
+        """After this, a new request does not reach a worker that was replaced."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(QUIET_PATIENCE):
+                for worker in list(self.workers.values()):
+                    if worker.state == "draining" and worker._has_served:
+                        await worker._quiet.wait()
+
+    def notify(self, text: str, level: int = logging.WARNING) -> None:
+        log.log(level, text)
+        self.publish(Notice(text))
 
     def ask(self, request: Callable[[int], events.Event]) -> asyncio.Future[Failure | None]:
         """The request goes on to its end even if the future is cancelled."""
@@ -69,10 +97,10 @@ class Primary:
             finally:
                 self._events.popleft()
 
-    def replace(self, worker: Worker, reason: str) -> None:
+    def recycle(self, worker: Worker, reason: str) -> None:
         if worker.state == "serving":
             log.info("Replacing worker %d (pid %d): %s.", worker.id, worker.pid, reason)
-        self.report(events.Replace(_NO_TICKET, frozenset({worker.id}), reason))
+        self.report(events.Recycle(worker.id, reason))
 
     def forget(self, worker: Worker, failure: Failure, *, clean: bool) -> None:
         del self.workers[worker.id]
@@ -88,10 +116,11 @@ class Primary:
                 self.templates[generation] = Template(
                     generation,
                     self._origin,
-                    self._settings,
+                    self.settings,
                     self.scoreboard,
                     self.report,
                     self._on_reaped,
+                    self.notify,
                 )
             case actions.EndTemplate(generation, kill):
                 self.templates[generation].end(kill=kill)
@@ -111,14 +140,17 @@ class Primary:
             case actions.Kill(id, reason):
                 if worker := self.workers.get(id):
                     worker._kill(reason)
-            case actions.RolloutEnded(_, failure):
-                if failure and self.supervisor.generation and not self.supervisor.stopping:
-                    log.error("The app could not be loaded again. %s", failure)
+            case actions.Reindex(id, index):
+                if worker := self.workers.get(id):
+                    worker._reindex(index)
+            case actions.RolloutBegan(generation) | actions.RolloutEnded(generation):
+                if generation > 1:  # The first is the start.
+                    self._announce_reload(action)
             case actions.Answer(ticket, failure):
                 if (answer := self._answers.pop(ticket, None)) and not answer.done():
                     answer.set_result(failure)
             case actions.Explain(text):
-                log.info(text)
+                self.notify(text, logging.INFO)
             case actions.Finish():
                 self.listeners.remove_files()
                 self.scoreboard.close()
@@ -126,6 +158,22 @@ class Primary:
                 self.finished.set()
             case _:
                 assert_never(action)
+
+    def _announce_reload(self, step: actions.RolloutBegan | actions.RolloutEnded) -> None:
+        if isinstance(step, actions.RolloutBegan):
+            log.info("Reloading: generation %d is starting.", step.generation)
+            self.publish(ReloadStarted(step.generation))
+        elif step.failure is None:
+            log.info("Reloaded: generation %d is serving.", step.generation)
+            self.publish(ReloadFinished(step.generation))
+        else:
+            error = self.reload_error(step.failure)
+            log.error("%s", error)
+            self.publish(ReloadFailed(step.generation, error))
+
+    def reload_error(self, failure: Failure) -> ReloadError:
+        serving = None if self.supervisor.stopping else self.supervisor.generation
+        return ReloadError(failure.summary, failure.traceback, serving)
 
     def _tidy_up(self, event: events.Event) -> None:
         if self.supervisor.stopping:
@@ -150,4 +198,4 @@ class Primary:
         worker = self.workers[id]
         if worker.state == "serving" and not worker._missed_messages:
             worker._missed_messages = True
-            self.replace(worker, "it fell so far behind on the bus that it missed messages")
+            self.recycle(worker, "it fell so far behind on the bus that it missed messages")

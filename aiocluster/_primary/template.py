@@ -28,10 +28,13 @@ class Template:
         scoreboard: Scoreboard,
         report: Callable[[events.Event], None],
         on_reaped: Callable[[int, int], None],
+        notify: Callable[[str], None],
     ) -> None:
         self.generation = generation
         self.alive = False
         self.hazard = origin.hazard
+        self.notices: list[str] = []
+        self._notify = notify
         self._origin = origin
         self._settings = settings
         self._scoreboard = scoreboard
@@ -53,6 +56,11 @@ class Template:
                 end.close()
 
         self._channel.send(order, ends, then=close_ends)
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            self._notify(text)
 
     def end(self, *, kill: bool) -> None:
         self._ending = True
@@ -84,6 +92,7 @@ class Template:
             reader, writer = os.pipe()
             lifeline = on_error.enter_context(private(FileIO(reader)))
             self._lifeline = on_error.enter_context(private(FileIO(writer, "w")))
+            os.fchmod(reader, 0o666)  # Each process opens it anew, perhaps after giving up root.
             ours, theirs = control.pair()
             on_error.enter_context(private(ours))
             with theirs:
@@ -106,6 +115,8 @@ class Template:
                 self.hazard, self._launch_again = reason, True
             case frames.Failed(summary, traceback):
                 self._failure = Failure(summary, traceback)
+            case frames.Notice(text):
+                self.notice(text)
             case frames.Reaped(worker, status):
                 self._on_reaped(worker, status)
 
@@ -116,7 +127,12 @@ class Template:
         self._channel.close()
         self.alive = False
         processes.kill_group(self.process.pid)  # What loading the app may have started.
-        ending = processes.describe_exit(self.process.reap())
+        ending = processes.describe_exit(status := self.process.reap())
+        if status == frames.INCOMPATIBLE:
+            self._failure = Failure(
+                "The new release has another version of Python or aiocluster, "
+                "which needs a full restart."
+            )
         if self._launch_again and not self._ending:
             self._launch_again = False
             self.release()

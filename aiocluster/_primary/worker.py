@@ -8,16 +8,19 @@ import logging
 import os
 import signal
 import socket
+from collections import deque
 from io import FileIO
 from typing import TYPE_CHECKING, Literal
 
 from .._channel import control, frames
+from .._channel.scoreboard import Slot
 from .._core import events
-from .._errors import Failure, WorkerGoneError
+from .._errors import ClusterError, Failure, WorkerGoneError
 from .._events import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted
 from .._log import log
 from .._os import processes
 from .._os.descriptors import private
+from .moves import Move
 
 if TYPE_CHECKING:
     from .primary import Primary
@@ -50,6 +53,9 @@ class Worker:
         self._failure: Failure | None = None
         self._reason: str | None = None  # Why we asked it to end.
         self._has_served = self._killed = self._dead = self._missed_messages = False
+        self._wants_removal = False
+        self._quiet = asyncio.Event()  # It will begin no more requests on idle connections.
+        self._incoming: deque[Move] = deque()  # Batches that it has yet to answer for.
         with contextlib.ExitStack() as on_error:
             ends = [on_error.enter_context(private(end)) for end in control.pair()]
             ends += [on_error.enter_context(private(end)) for end in socket.socketpair()]
@@ -66,11 +72,42 @@ class Worker:
         """Send this worker a message on the bus."""
         await self._primary.router.send(type, data, to=self.id)
 
+    async def restart(self) -> None:
+        """Replace it with a new worker on the same code. It drains once that one is ready."""
+        self._require_alive()
+        ids = frozenset({self.id})
+        await self._primary.change(lambda ticket: events.Replace(ticket, ids, "restart"))
+
+    async def stop(self) -> None:
+        """Drain it, and have one worker fewer. The worker with the highest index takes its own."""
+        self._require_alive()
+        if failure := await self._ask_for_removal():
+            raise ClusterError(failure.summary)
+        await self._primary.until_drains_have_begun()
+
     def kill(self) -> None:
         """Send SIGKILL. That counts as a crash, so the worker is replaced."""
+        self._require_alive()
+        self._sigkill()
+
+    def _require_alive(self) -> None:
         if self.state == "exited":
             raise WorkerGoneError(f"Worker {self.id} has already exited.")
-        self._sigkill()
+
+    def _counters(self) -> Slot:
+        return self._primary.scoreboard[self._slot]
+
+    def _ask_for_removal(self) -> asyncio.Future[Failure | None]:
+        return self._primary.ask(lambda ticket: events.Remove(ticket, self.id))
+
+    def _remove_at_its_own_request(self) -> None:
+        def log_refusal(answer: asyncio.Future[Failure | None]) -> None:
+            if failure := answer.result():
+                log.warning("Worker %d asked to stop, and goes on. %s", self.id, failure)
+
+        self._wants_removal = self.state == "starting"
+        if not self._wants_removal:
+            self._ask_for_removal().add_done_callback(log_refusal)
 
     # What the supervisor decides
 
@@ -80,6 +117,12 @@ class Worker:
         self._channel.send(frames.Serve(), listeners)
         log.debug("Worker %d (pid %d) is ready.", self.id, self.pid)
         self._primary.publish(WorkerReady(self))
+        if self._wants_removal:
+            self._remove_at_its_own_request()
+
+    def _reindex(self, index: int) -> None:
+        self.index = index
+        self._channel.send(frames.Reindex(index))
 
     def _drain(self, reason: str, timeout: float, *, stopping: bool) -> None:
         self._channel.send(frames.Drain(timeout, stopping))
@@ -117,7 +160,17 @@ class Worker:
             case frames.Failed(summary, traceback):
                 self._failure = Failure(summary, traceback)
             case frames.ReplaceMe(reason):
-                self._primary.replace(self, reason)
+                self._primary.recycle(self, reason)
+            case frames.RemoveMe():
+                self._remove_at_its_own_request()
+            case frames.Notice(text):
+                self._template.notice(text)
+            case frames.Draining():
+                self._quiet.set()
+            case frames.Move():
+                Move(self._primary, self, frame, fds)
+            case frames.Moved(taken):
+                self._incoming.popleft().answered(taken=taken)
 
     def _on_channel_end(self) -> None:
         if self._pidfd is None:
@@ -147,6 +200,9 @@ class Worker:
         self._primary.router._detach(self.id)
         self._primary.scoreboard.release(self._slot)
         self.state = "exited"
+        self._quiet.set()
+        while self._incoming:  # Only now that its channel has been read to the end.
+            self._incoming.popleft().answered(taken=False)
         ending = processes.describe_exit(status)
         asked = self._reason is not None
         clean = asked and not self._killed and not status

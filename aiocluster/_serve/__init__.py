@@ -1,18 +1,19 @@
 """serve(): joins a primary to a way of making templates."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ParamSpec
 
 from .. import _role
-from .._errors import ClusterError, SettingsError, StartError
+from .._errors import ClusterError, SettingsError, StartError, exiting_on_error
 from .._primary.cluster import Cluster
 from .._settings import Settings, read_settings
 from .._worker.hooks import Lifespan
 from .choosing import choose_origin
-from .foreground import PrimaryFunction, exiting_on_error, run_in_foreground
+from .foreground import PrimaryFunction, run_in_foreground
 
 P = ParamSpec("P")
 
@@ -50,7 +51,7 @@ def serve(
     Inside a running loop, it returns a Cluster to enter with `async with`.
     """
     if _role.on_serve is not None:
-        _role.on_serve(app, lifespan)
+        _role.on_serve(app, lifespan, kwargs, read_settings(settings))
     if _is_imported_by_multiprocessing():
         return None
     if not _role.is_primary():
@@ -84,7 +85,14 @@ def _make_cluster(
 ) -> Cluster:
     if not sys.platform.startswith("linux"):
         raise ClusterError("aiocluster runs on Linux alone. Elsewhere, use a container or WSL 2.")
-    return Cluster(settings, choose_origin(app, lifespan, kwargs, settings, blocking=blocking))
+    origin = choose_origin(app, lifespan, kwargs, settings, blocking=blocking)
+    if settings.watch and not origin.can_reload:
+        raise SettingsError('To watch, the app must be loaded again: give serve() "module:name".')
+    for path in settings.watch if isinstance(settings.watch, list) else ():
+        if not os.path.exists(path):
+            raise SettingsError(f"Cannot watch {path!r}, which does not exist.")
+    control = blocking if settings.control is None else bool(settings.control)
+    return Cluster(settings, origin, control=control)
 
 
 def _is_imported_by_multiprocessing() -> bool:

@@ -27,24 +27,21 @@ def choose_origin(
         return Imported(app, lifespan and _import_string_of(lifespan), kwargs)
 
     # Only now, since with an import string the primary has no use for a worker's modules.
-    from .._template.loading import import_object
     from .._template.safety import find_hazard, find_lost_thread
     from .._worker.kinds import kind_of
 
     if app is not None:
         kind_of(app, settings.interface, kwargs)
-    if isinstance(lifespan, str):
-        lifespan = import_object(lifespan)
     can_run_again = blocking and invocation.can_run_again()
     if settings.preload is False:
         if not can_run_again:
             raise SettingsError(
                 'With preload off, each worker must load the app: give serve() "module:name".'
             )
-        return RunAgain(kwargs)
+        return RunAgain()
     hazard = find_hazard() if blocking and settings.preload is None else None
     if hazard and can_run_again:
-        return RunAgain(kwargs, hazard)
+        return RunAgain(hazard)
     # An `async with` caller's connections fail loudly when used. A thread that is missing hangs.
     if lost := hazard if blocking else find_lost_thread():
         log.warning("This program has %s, which its workers will not have.", lost)
@@ -54,7 +51,7 @@ def choose_origin(
         kwargs,
         caller_is_app=blocking,
         keep_connections=blocking and not hazard,
-        later=RunAgain(kwargs) if can_run_again else None,
+        later=RunAgain() if can_run_again else None,
     )
 
 

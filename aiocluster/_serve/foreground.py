@@ -1,9 +1,7 @@
 """The blocking form: run a cluster until it stops, and end as a command would."""
 
 import asyncio
-import contextlib
-import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 import uvloop
 
@@ -13,16 +11,6 @@ from .._os.descriptors import raise_descriptor_limit
 from .._primary.cluster import Cluster
 
 PrimaryFunction = Callable[[Cluster], Awaitable[object]]
-
-
-@contextlib.contextmanager
-def exiting_on_error() -> Iterator[None]:
-    """Our errors say all that is needed. Our traceback would only bury the app's."""
-    try:
-        yield
-    except ClusterError as error:
-        print(f"aiocluster: {error}", file=sys.stderr)
-        raise SystemExit(error.exit_code) from None
 
 
 def run_in_foreground(cluster: Cluster, primary: PrimaryFunction | None) -> None:

@@ -8,38 +8,50 @@ import sys
 from functools import partial
 from typing import Any
 
+from .._channel.frames import INCOMPATIBLE, PROTOCOL
 from .._log import log
 from .._os import invocation, processes
 from .._primary.origin import Process
+from .._template.loading import Given, is_file, split_import_string
 
 Kwargs = dict[str, Any] | None
 
-# The path is set first, since it may be the only way to find this package. Its links are
-# resolved here, once, so that a generation never imports from two releases.
+# Our path goes first, since it may be the only way to find this package. It is of no use to
+# another version of Python, which a new release's virtual environment may have.
 _BOOTSTRAP = (
-    "import os, sys; sys.path[:] = map(os.path.realpath, sys.argv[1:]); "
+    f"import sys; sys.version_info[:2] == {sys.version_info[:2]} or sys.exit({INCOMPATIBLE}); "
+    "sys.path[:] = dict.fromkeys(filter(None, sys.argv[1:] + sys.path)); "
     "from aiocluster._template.entry import run_fresh; run_fresh()"
 )
 
 
 class _Fresh:
+    """Paths are kept as they were typed. Each launch resolves their links, once, so that a
+    reload follows a switched link and a generation never imports from two releases."""
+
+    can_reload = True
     hazard: str | None = None
 
-    def __init__(self, order: dict[str, Any], environment: dict[str, str], directory: str) -> None:
-        self._order = {**order, "argv": list(sys.argv)}
+    def __init__(self, environment: dict[str, str], directory: str) -> None:
+        self.directory = invocation.as_typed(directory)
+        self.code = [self.directory]
+        self._order = {"protocol": PROTOCOL, "argv": list(sys.argv)}
         self._environment = environment
-        self._directory = invocation.as_typed(directory)
         self._path = [invocation.as_typed(entry) for entry in sys.path]
-        self._stdin: int | None = None
+        self._python = invocation.as_typed(sys.executable)
 
-    def launch(self, channel: socket.socket) -> Process:
+    def _spawn(self, channel: socket.socket, stdin: int | None, **source: object) -> Process:
+        # Not the interpreter's own link, which is what makes it a virtual environment's.
+        folder, name = os.path.split(self._python)
+        python = os.path.join(os.path.realpath(folder), name)
+        path = map(os.path.realpath, self._path)
         # Not on the command line, which other users can read: kwargs may hold secrets.
-        order = json.dumps({**self._order, "channel": channel.fileno()})
+        order = json.dumps({**self._order, **source, "channel": channel.fileno()})
         process = subprocess.Popen(
-            [sys.executable, *invocation.command_line().options, "-c", _BOOTSTRAP, *self._path],
+            [python, *invocation.command_line().options, "-c", _BOOTSTRAP, *path],
             env={**self._environment, "_AIOCLUSTER_TEMPLATE": order},
-            cwd=self._directory,
-            stdin=self._stdin,
+            cwd=self.directory,
+            stdin=stdin,
             pass_fds=[channel.fileno()],
             start_new_session=True,  # So that Ctrl-C reaches the primary alone.
         )
@@ -50,26 +62,28 @@ class Imported(_Fresh):
     """A fresh interpreter imports the app. The primary never does."""
 
     def __init__(self, app: str, lifespan: str | None, kwargs: Kwargs) -> None:
-        order = {"imports": {"app": app, "lifespan": lifespan}, "kwargs": kwargs}
-        super().__init__(order, dict(os.environ), os.getcwd())
-        here = self._directory
-        self._path = list(dict.fromkeys([*self._path[:1], here, *self._path]))
+        super().__init__(dict(os.environ), os.getcwd())
+        self._path.insert(1, self.directory)
+        self._imports = vars(Given(app, lifespan, kwargs))
+        if is_file(module := split_import_string(app)[0]):
+            self.code.append(os.path.dirname(os.path.abspath(os.path.expanduser(module))))
+
+    def launch(self, channel: socket.socket) -> Process:
+        return self._spawn(channel, None, imports=self._imports)
 
 
 class RunAgain(_Fresh):
     """The caller's command line runs again, up to its serve() call."""
 
-    def __init__(self, kwargs: Kwargs, hazard: str | None = None) -> None:
-        line = invocation.command_line()
-        order = {"script": vars(line), "kwargs": kwargs}
-        super().__init__(order, invocation.original_environment(), invocation.original_directory())
+    def __init__(self, hazard: str | None = None) -> None:
+        super().__init__(invocation.original_environment(), invocation.original_directory())
         self.hazard = hazard
-        self._name = line.arguments[0]
-        self._stdin = subprocess.DEVNULL
+        self.code.append(os.path.dirname(os.path.abspath(sys.modules["__main__"].__file__ or "")))
 
     def launch(self, channel: socket.socket) -> Process:
-        log.info("Running %s again, up to its serve() call, to load the app.", self._name)
-        return super().launch(channel)
+        line = invocation.command_line()
+        log.info("Running %s again, up to its serve() call, to load the app.", line.arguments[0])
+        return self._spawn(channel, subprocess.DEVNULL, script=vars(line))
 
 
 class Forked:
@@ -88,12 +102,13 @@ class Forked:
         later: RunAgain | None = None,
     ) -> None:
         from .._template.entry import run_forked
-        from .._template.loading import Objects
 
+        self.can_reload = later is not None
+        self.directory = later.directory if later else invocation.as_typed(os.getcwd())
+        self.code = later.code if later else []
         self._run = partial(
             run_forked,
-            source=Objects(app, lifespan),
-            kwargs=kwargs,
+            source=Given(app, lifespan, kwargs),
             caller_is_app=caller_is_app,
             keep_connections=keep_connections,
         )

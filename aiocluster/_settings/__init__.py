@@ -11,6 +11,9 @@ from .values import choice, integer, positive_seconds, seconds, unless
 
 MAX_WORKERS = 1024
 
+_OFF = "off 0 false no none"
+_SURGE = unless("auto", integer(1, MAX_WORKERS))
+
 
 def _setting(default: object, parse: Callable[[object], object], help: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": help})
@@ -44,6 +47,11 @@ class Settings:
         unless("auto", values.boolean),
         "Whether to load the app once, before forking. By default, when that is safe.",
     )
+    surge: int | None = _setting(
+        None,
+        lambda value: MAX_WORKERS if str(value).strip().lower() == "all" else _SURGE(value),
+        "How many new workers a reload runs beside the old. By default, all that memory allows.",
+    )
     ready_timeout: float = _setting(
         60.0, positive_seconds, "Seconds for the app to load, and for a worker to start."
     )
@@ -61,6 +69,24 @@ class Settings:
     header_timeout: float = _setting(30.0, positive_seconds, "Seconds for a whole request head.")
     body_timeout: float = _setting(
         60.0, positive_seconds, "Seconds without progress in reading or writing a body."
+    )
+    max_requests: int | None = _setting(
+        None, unless(_OFF, integer(1, 10**15)), "Replace a worker after this many requests."
+    )
+    max_memory: int | None = _setting(
+        None, unless(_OFF, values.size), "Replace a worker whose own memory grows past this size."
+    )
+    max_age: float | None = _setting(
+        None, unless(_OFF, positive_seconds), "Replace a worker after this many seconds."
+    )
+    watch: bool | str | Sequence[str] | None = _setting(
+        None,
+        values.switch_or_paths,
+        "Reload when Python files change: in the app's directory, or under these paths.",
+    )
+    name: str | None = _setting(None, values.name, "What the control commands can call it.")
+    control: bool | str | None = _setting(
+        None, values.switch_or_path, "The path of the control socket, or false for none."
     )
     log_level: str = _setting(
         "info",
@@ -112,6 +138,13 @@ def parse_setting(name: str, value: object, source: str) -> Any:
         return DECLARED[name].metadata["parse"](value)
     except ValueError as error:
         raise SettingsError(f"{source} cannot be {value!r}: give {error}.") from None
+
+
+def parse_worker_count(value: object) -> int:
+    try:
+        return integer(1, MAX_WORKERS)(value)
+    except ValueError as error:
+        raise SettingsError(f"Cannot scale to {value!r:.40} workers: give {error}.") from None
 
 
 def _read(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, Any]:

@@ -8,6 +8,11 @@ from datetime import timedelta
 from typing import Literal, NamedTuple
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES: dict[str, float] = {"": 1, "b": 1} | {
+    letter + ending: 1024**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending in ("", "b", "i", "ib")
+}
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -64,16 +69,47 @@ def choice(*words: str) -> Callable[[object], str]:
     return parse
 
 
-def unless(word: str, parse: Callable[[object], object]) -> Callable[[object], object]:
-    """Like `parse`, but `word` stands for None."""
+def unless(words: str, parse: Callable[[object], object]) -> Callable[[object], object]:
+    """Like `parse`, but each of the `words` stands for None."""
 
     def parse_or_none(value: object) -> object:
         try:
-            return None if _word(value) == word else parse(value)
+            return None if _word(value) in words.split() else parse(value)
         except ValueError as error:
-            raise ValueError(f"{error}, or {word}") from None
+            raise ValueError(f"{error}, or {words.split()[0]}") from None
 
     return parse_or_none
+
+
+def size(value: object) -> int:
+    """M, MB and MiB all mean 1,024 x 1,024 bytes, as they do to Docker."""
+    number = _quantity(value, _BYTES)
+    if not 1 <= number < 2**60:
+        raise ValueError("a size such as 512M or 2GiB")
+    return int(number)
+
+
+def name(value: object) -> str:
+    if not re.fullmatch(r"[\w.:@-]{1,64}", text := str(value).strip()):
+        raise ValueError("up to 64 letters, digits and the signs . : @ _ -")
+    return text
+
+
+def switch_or_path(value: object) -> bool | str:
+    if not _word(value):
+        raise ValueError("a path, or true or false")
+    return _TRUTH.get(_word(value), os.path.expanduser(str(value).strip()))
+
+
+def switch_or_paths(value: object) -> bool | list[str]:
+    if _word(value) in _TRUTH:
+        return _TRUTH[_word(value)]
+    return [os.path.expanduser(text) for text in _items(value)]
+
+
+def _items(value: object) -> list[str]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(item).strip() for item in items]
 
 
 def file_mode(value: object) -> int:
@@ -115,8 +151,7 @@ def address(text: str) -> Address:
 
 
 def addresses(value: object) -> list[str]:
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    texts = [str(item).strip() for item in items]
+    texts = _items(value)
     for text in texts:
         address(text)
     return texts

@@ -8,13 +8,15 @@ import os
 import signal
 import socket
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import _role
+from .._channel import frames
 from .._os import processes
 from .._worker.process import disown_finalizers
 from . import safety
-from .loading import Imports, Objects, Script
+from .bytecode import distrust_older_bytecode
+from .loading import Given, Script
 from .template import Template
 
 
@@ -23,17 +25,19 @@ def run_fresh() -> NoReturn:
     processes.leave_signals_to_primary()
     _role.supervised = True
     order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
+    if order["protocol"] != frames.PROTOCOL:
+        sys.exit(frames.INCOMPATIBLE)
+    distrust_older_bytecode()
     sys.argv = order["argv"]
     channel = socket.socket(fileno=order["channel"])
     channel.set_inheritable(False)
-    source = Script(**order["script"]) if "script" in order else Imports(**order["imports"])
-    Template(channel, source, order["kwargs"]).run()
+    source = Script(**order["script"]) if "script" in order else Given(**order["imports"])
+    Template(channel, source).run(judge=True)
 
 
 def run_forked(
     channel: socket.socket,
-    source: Objects,
-    kwargs: dict[str, Any] | None,
+    source: Given,
     *,
     caller_is_app: bool,
     keep_connections: bool,
@@ -53,4 +57,5 @@ def run_forked(
         atexit._clear()
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         multiprocessing._children.clear()  # Its exit hook would try to join the caller's.
-    Template(channel, source, kwargs).run()
+    sys.path[:] = map(os.path.realpath, sys.path)  # A link that is switched later is not for us.
+    Template(channel, source).run(judge=False)  # It was judged before the fork took its threads.

@@ -18,28 +18,22 @@ from typing import Any, NoReturn
 from .. import _role
 from .._errors import SettingsError, StartError
 from .._os.invocation import CommandLine
+from .._settings import Settings
 
-Then = Callable[[Any, Any], NoReturn]  # Takes the app and its lifespan.
+# Takes the app, its lifespan and kwargs, and the settings if a script has just given them anew.
+Then = Callable[[Any, Any, dict[str, Any] | None, Settings | None], NoReturn]
 
 
 @dataclass(frozen=True)
-class Objects:
-    """They are in memory already, since the template was forked from their owner."""
+class Given:
+    """Import strings; or objects, if the template was forked from their owner."""
 
     app: Any
     lifespan: Any
+    kwargs: dict[str, Any] | None
 
     def load(self, then: Then) -> NoReturn:
-        then(self.app, self.lifespan)
-
-
-@dataclass(frozen=True)
-class Imports:
-    app: str
-    lifespan: str | None
-
-    def load(self, then: Then) -> NoReturn:
-        then(import_object(self.app), self.lifespan and import_object(self.lifespan))
+        then(self.app, self.lifespan, self.kwargs, None)
 
 
 class Script(CommandLine):
@@ -58,7 +52,7 @@ class Script(CommandLine):
         raise StartError(f"{name} ended without calling serve().")
 
 
-Source = Objects | Imports | Script
+Source = Given | Script
 
 
 def split_import_string(text: str) -> tuple[str, str]:

@@ -20,12 +20,12 @@ from .._channel.scoreboard import DRAINING, Scoreboard, Slot
 from .._errors import Failure
 from .._os import processes
 from .._os.descriptors import private, raise_descriptor_limit
-from .._settings import Settings
+from .._settings import DECLARED, Settings
 from .._worker import hooks, kinds
 from .._worker import process as worker
 from .._worker.runtime import App, Birth
 from . import safety
-from .loading import Objects, Script, Source
+from .loading import Script, Source, import_object
 
 # When the primary dies, a worker that has not begun to drain by then is stuck, and holds the port.
 STUCK_AFTER = 2.0
@@ -45,12 +45,9 @@ class Child:
 
 
 class Template:
-    def __init__(
-        self, channel: socket.socket, source: Source, kwargs: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, channel: socket.socket, source: Source) -> None:
         self._channel = private(channel)
         self._source = source
-        self._kwargs = kwargs
         self._children: dict[int, Child] = {}  # By pidfd.
         self._poll = select.poll()
         match control.receive(channel):
@@ -64,30 +61,29 @@ class Template:
             case _:
                 processes.exit_now(1)
 
-    def run(self) -> NoReturn:
+    def run(self, *, judge: bool) -> NoReturn:
+        """With `judge`, it checks that the app is safe to preload, unless a setting decides."""
         raise_descriptor_limit()
         if self._order.preload is False:
             self._serve(None)
-        self._load(self._channel, self._preloaded)
+        judge &= self._order.preload is None
+        self._load(self._channel, self._serve_if_safe if judge else self._serve)
 
     def _load(self, channel: socket.socket, then: Callable[[App], NoReturn]) -> NoReturn:
         """Load the app in this process, or tell the primary why that failed."""
         loading = True
 
-        def loaded(target: Any, lifespan: Any) -> NoReturn:
+        def loaded(target: Any, lifespan: Any, kwargs: Any, settings: Settings | None) -> NoReturn:
             nonlocal loading
             _role.on_serve = None
             try:
-                if lifespan is not None:
-                    hooks.require_lifespan(lifespan)
-                if target is not None:
-                    kinds.import_engine(
-                        kinds.kind_of(target, self._settings.interface, self._kwargs)
-                    )
-            except Exception as error:
+                app = self._resolve(target, lifespan, kwargs)
+            except BaseException as error:  # Not through the script, which might catch it.
                 self._fail(channel, Failure.of(error, "while loading"))
+            if settings is not None and (changed := _differences(settings, self._settings)):
+                _tell(channel, frames.Notice(f"A change of {changed} needs a full restart."))
             loading = False
-            then(App(target, self._kwargs, lifespan))
+            then(app)
 
         try:
             self._source.load(loaded)
@@ -99,14 +95,24 @@ class Template:
                 failure = Failure(f"{failure.summary} {_RUN_AGAIN}", failure.traceback)
             self._fail(channel, failure)
 
+    def _resolve(self, target: Any, lifespan: Any, kwargs: dict[str, Any] | None) -> App:
+        if isinstance(target, str):
+            target = import_object(target)
+            kinds.kind_of(target, self._settings.interface, kwargs)  # It may name None.
+        if target is not None:
+            kinds.import_engine(kinds.kind_of(target, self._settings.interface, kwargs))
+        if isinstance(lifespan, str):
+            lifespan = import_object(lifespan)
+        if lifespan is not None:
+            hooks.require_lifespan(lifespan)
+        return App(target, kwargs, lifespan)
+
     def _fail(self, channel: socket.socket, failure: Failure) -> NoReturn:
         _tell(channel, frames.Failed(failure.summary, failure.traceback))
         processes.exit_now(3)
 
-    def _preloaded(self, app: App) -> NoReturn:
-        # A caller's objects were judged in the caller, before the fork took its threads.
-        judge = self._order.preload is None and not isinstance(self._source, Objects)
-        if judge and (hazard := safety.find_hazard()):
+    def _serve_if_safe(self, app: App) -> NoReturn:
+        if hazard := safety.find_hazard():
             _tell(self._channel, frames.Unsafe(hazard))
             self._exit()
         self._serve(app)
@@ -191,6 +197,10 @@ class Template:
         """The app's atexit hooks are its workers' to run. Its temporary files are ours."""
         worker.run_finalizers()
         processes.exit_now(0)
+
+
+def _differences(new: Settings, old: Settings) -> str:
+    return ", ".join(name for name in DECLARED if getattr(new, name) != getattr(old, name))
 
 
 def _tell(channel: socket.socket, frame: frames.Frame) -> None:

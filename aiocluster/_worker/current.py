@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from .._channel.frames import Frame
+from .._channel.frames import Frame, RemoveMe, ReplaceMe
 from .._errors import NotInClusterError
 
 
@@ -19,6 +19,23 @@ class CurrentWorker:
     _tell_primary: Callable[[Frame], None] = field(repr=False)
     pid: int = field(default_factory=os.getpid)
     draining: asyncio.Event = field(default_factory=asyncio.Event, repr=False)
+
+    def restart(self) -> "Asked":
+        """Ask to be replaced. This worker drains once its replacement is ready."""
+        self._tell_primary(ReplaceMe("restart"))
+        return Asked()
+
+    def stop(self) -> "Asked":
+        """Ask to drain, and for the cluster to have one worker fewer."""
+        self._tell_primary(RemoveMe())
+        return Asked()
+
+
+class Asked:
+    """Awaiting it is allowed, and ends at once: a handler cannot wait for its own drain."""
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
 
 
 current: CurrentWorker | None = None

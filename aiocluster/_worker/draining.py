@@ -31,7 +31,7 @@ class Drain:
         self._tasks = tasks
         self._began = host.loop.time()
         self._timeout = math.inf
-        self._stopping = False
+        self._idle_close_at = math.inf
         self._told: set[Connection] = set()
         self._ended: set[Connection] = set()
         self._last_websocket_at: float | None = None
@@ -39,10 +39,11 @@ class Drain:
     def limit(self, timeout: float, *, stopping: bool) -> None:
         """Have it over within `timeout` from now. A stop can come in the middle of a drain."""
         self._timeout = min(self._timeout, self._elapsed() + timeout)
-        self._stopping |= stopping
+        if stopping:
+            self._host.closing = True
+            self._idle_close_at = min(self._idle_close_at, self._elapsed() + IDLE_GRACE)
 
     async def run(self) -> None:
-        self._host.draining = True
         reported = False
         while self._host.connections or self._tasks:
             elapsed = self._elapsed()
@@ -60,8 +61,8 @@ class Drain:
 
     def _advance(self, groups: dict[Activity, list[Connection]], elapsed: float) -> None:
         linger = min(self._host.settings.linger_timeout, self._timeout)
-        if elapsed >= min(IDLE_GRACE, self._timeout):
-            for connection in groups[Activity.IDLE]:
+        for connection in groups[Activity.IDLE]:
+            if not connection.move_if_idle() and elapsed >= min(self._idle_close_at, self._timeout):
                 connection.close_if_idle()
         # Requests may still have something to say to WebSockets, but cannot hold them for long.
         if not groups[Activity.WORK] or elapsed >= min(linger, self._timeout / 2):
@@ -83,7 +84,7 @@ class Drain:
         steps_left = max((self._last_websocket_at - elapsed) / max(STEP, elapsed / 10), 1)
         for connection in waiting[: math.ceil(len(waiting) / steps_left)]:
             self._told.add(connection)
-            connection.close_websocket(GOING_AWAY if self._stopping else SERVICE_RESTART)
+            connection.close_websocket(GOING_AWAY if self._host.closing else SERVICE_RESTART)
 
     async def _cancel_the_rest(self) -> None:
         await asyncio.sleep(STEP)  # What was just closed or ended gets to say so.

@@ -17,9 +17,10 @@ from .._errors import Failure
 from .._log import configure_logging, log
 from .._os.descriptors import private_source
 from .._settings import Settings
-from . import current, hooks, kinds
+from . import current, hooks, kinds, moving
 from .accepting import Acceptor
 from .draining import Drain
+from .recycling import watch_limits
 
 # A TERM that was sent to the whole service reaches the primary too. This lets it get there first.
 TERM_PATIENCE = 0.5
@@ -55,6 +56,7 @@ class Runtime:
         self._me = current.current = current.CurrentWorker(
             birth.id, birth.index, birth.generation, self._channel.send
         )
+        self._mover = moving.Mover(self._channel)
         self._starting = asyncio.current_task()
         self._engine: Engine | None = None
         self._acceptor: Acceptor | None = None
@@ -124,14 +126,23 @@ class Runtime:
             case frames.Serve() if fds is None:
                 log.error("No descriptors are left for the listening sockets.")
                 os._exit(1)
-            case frames.Serve() if fds and self._engine is not None:
-                self._acceptor = Acceptor(fds, self._engine)
+            case frames.Serve():
+                if fds and self._engine is not None:
+                    self._acceptor = Acceptor(fds, self._engine)
+                watch_limits(self._host, self._channel.send)
+            case frames.Reindex(index):
+                self._me.index = index
+            case frames.Move() if self._engine is not None:
+                moving.take(frame, fds, self._channel, self._engine)
+            case frames.Moved(taken):
+                self._mover.on_answer(taken=taken)
             case frames.Drain(timeout, stopping):
                 self._begin_drain(timeout, stopping=stopping)
 
     def _on_primary_gone(self) -> None:
         log.warning("The primary has gone. Finishing the work in flight.")
         self._begin_drain(self._settings.stop_timeout, stopping=True)
+        self._mover.abandon()
 
     def _on_term(self) -> None:
         self._loop.call_later(TERM_PATIENCE, self._channel.send, frames.ReplaceMe("SIGTERM"))
@@ -146,3 +157,11 @@ class Runtime:
             if self._starting is not None:
                 self._starting.cancel()
         self._drain.limit(timeout, stopping=stopping)
+        if stopping:
+            self._host.mover = None
+            self._mover.take_back()
+        else:
+            self._host.mover = self._mover.offer
+            for connection in self._host.connections:
+                connection.move_if_idle()
+        self._channel.send(frames.Draining())

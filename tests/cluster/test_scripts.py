@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.client import connect, fetch
-from support.processes import gone
+from support.processes import gone, until
 from support.program import SAMPLE
 
 ROOT = Path(__file__).parents[2]
@@ -224,3 +224,18 @@ async def test_example_of_commands(launch):
     port = await program.serving()
     await program.says("now says 'Good day'", times=2)
     assert (await fetch(port)).body.startswith(b"Good day")
+
+
+async def test_example_that_reloads_itself(launch, tmp_path):
+    source = (ROOT / "examples/self_reloading.py").read_text()
+    (tmp_path / "main.py").write_text(source)
+    program = await launch("main.py", env={"AIOCLUSTER_PORT": "0"})
+    port = await program.serving()
+    (tmp_path / "main.py").write_text(source.replace('"Hello"', '"Welcome"'))
+    assert (await fetch(port, "/reload", "POST")).status == 202
+    await program.says("Generation 2 took over")
+
+    async def greets_everyone():
+        return (await fetch(port)).body == b"Welcome, everyone, from generation 2\n"
+
+    await until(greets_everyone)

@@ -17,9 +17,12 @@ def pick(number, candidates):
 class Anything(RuleBasedStateMachine):
     world = None
 
-    @initialize(workers=st.integers(1, 4), serving=st.integers(0, 4))
-    def start(self, workers, serving):
-        self.world = World(workers)
+    @initialize(
+        workers=st.integers(1, 4), serving=st.integers(0, 4), surge=st.sampled_from([None, 1, 2])
+    )
+    def start(self, workers, serving, surge):
+        self.surge = surge
+        self.world = World(workers, surge=surge)
         self.world.ask(events.Load)
         if serving:
             self.world.settle()
@@ -56,7 +59,30 @@ class Anything(RuleBasedStateMachine):
 
     @rule()
     def reload(self):
-        self.world.ask(events.Load)
+        self.world.ask(events.Load, self.surge)
+
+    @rule()
+    def reload_until_it_forks(self):
+        self.reload()
+        self.template_loads(0)
+
+    @rule()
+    def restart(self):
+        self.world.ask(events.Replace, frozenset(self.world.workers), "restart", self.surge)
+
+    @rule(workers=st.integers(1, 5))
+    def scale(self, workers):
+        self.world.ask(events.Scale, workers)
+
+    @rule(number=picks)
+    def recycle(self, number):
+        for id in pick(number, self.world.workers):
+            self.world.tell(events.Recycle(id, "recycle"))
+
+    @rule(number=picks)
+    def remove(self, number):
+        for id in pick(number, self.world.workers):
+            self.world.ask(events.Remove, id)
 
     @rule(number=picks)
     def restart_one(self, number):
@@ -86,4 +112,4 @@ class Anything(RuleBasedStateMachine):
 
 
 TestAnything = Anything.TestCase
-TestAnything.settings = settings(max_examples=400, stateful_step_count=50)
+TestAnything.settings = settings(max_examples=1000, stateful_step_count=50)

@@ -88,3 +88,33 @@ def test_dead_template_is_replaced_only_when_a_worker_is_needed():
     assert not world.templates and list(world.having("serving")) == [2]
     world.settle()
     assert [worker.generation for worker in world.workers.values()] == [3, 3]
+
+
+def test_failure_halfway_is_answered_once_the_old_generation_is_whole():
+    world = started(2)
+    ticket = world.ask(events.Load, 1)
+    world.load(2)
+    world.ready(3)
+    assert sorted(worker.generation for worker in world.having("serving").values()) == [1, 2]
+    world.end_worker(4)
+    assert ticket not in world.answers
+    world.ready(5)
+    assert world.answers[ticket] == FAILURE
+    assert [worker.generation for worker in world.having("serving").values()] == [1, 1]
+
+
+def test_crash_during_a_reload_is_replaced_on_the_old_code():
+    world = started(2)
+    world.ask(events.Load)
+    world.end_worker(1)
+    assert [(w.index, w.generation) for w in world.having("starting").values()] == [(0, 1)]
+
+
+def test_recycle_insists_where_a_restart_gives_up():
+    world = started(2)
+    world.tell(events.Recycle(1, "recycle"))
+    ticket = world.ask(events.Replace, frozenset({2}), "restart")
+    world.end_worker(3)
+    assert world.answers[ticket] == FAILURE
+    world.settle()
+    assert 1 not in world.workers and 2 in world.workers

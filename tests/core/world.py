@@ -18,6 +18,7 @@ class Process:
     index: int | None = None  # None for a template.
     state: str = "starting"
     killed: bool = False
+    has_served: bool = False
 
 
 class World:
@@ -27,6 +28,8 @@ class World:
         self.workers, self.templates = {}, {}
         self.ids, self.answers, self.asked = set(), {}, set()
         self.finished = False
+        self.rollout = None
+        self.all_at_once = settings.get("surge") is None
         self._tickets = count(1)
 
     def having(self, *states):
@@ -45,7 +48,9 @@ class World:
         serving = [worker.index for worker in self.having("serving").values()]
         assert len(serving) == len(set(serving)), "two workers serve one index"
         if not self.supervisor.stopping:
-            assert len(serving) >= min(before, self.supervisor.wanted), "we chose to lose capacity"
+            kept = min(before - isinstance(event, events.Remove), self.supervisor.wanted)
+            assert len(serving) >= kept, "we chose to lose capacity"
+            assert serving or not before, "we chose to have no worker"
 
     def wait(self, seconds):
         end = self.now + seconds
@@ -105,9 +110,32 @@ class World:
             case actions.Serve(id):
                 assert self.workers[id].state == "ready"
                 self.workers[id].state = "serving"
+                self.workers[id].has_served = True
+                if self.workers[id].generation == self.rollout and self.all_at_once:
+                    starting = self.having("starting").values()
+                    assert not [
+                        w
+                        for w in starting
+                        if w.generation == self.rollout and w.index < self.supervisor.wanted
+                    ]
+            case actions.RolloutBegan(generation):
+                assert self.rollout is None, "two rollouts at once"
+                self.rollout = generation
+            case actions.RolloutEnded(generation):
+                assert self.rollout == generation
+                self.rollout = None
             case actions.Drain(id) | actions.Kill(id):
                 self.workers[id].state = "draining"
+                if self.workers[id].has_served and action.reason in (
+                    "reload",
+                    "restart",
+                    "recycle",
+                ):
+                    draining = [w for w in self.having("draining").values() if w.has_served]
+                    assert len(draining) <= 2 * self.supervisor.wanted, "too many drain at once"
                 self.workers[id].killed |= isinstance(action, actions.Kill)
+            case actions.Reindex(id, index):
+                self.workers[id].index = index
             case actions.Answer(ticket, failure):
                 assert ticket not in self.answers, "a request is answered twice"
                 self.answers[ticket] = failure

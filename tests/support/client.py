@@ -85,3 +85,13 @@ async def connect(where, host="127.0.0.1"):
 async def fetch(where, *arguments, host="127.0.0.1", **options):
     async with connect(where, host) as client:
         return await client.ask(*arguments, **options)
+
+
+async def open_many(stack, port, number):
+    clients = []
+    while len(clients) < number:
+        more = [connect(port) for _ in range(min(500, number - len(clients)))]
+        opened = await asyncio.gather(*map(stack.enter_async_context, more))
+        await asyncio.gather(*(client.ask() for client in opened))
+        clients += opened
+    return clients

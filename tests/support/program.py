@@ -11,13 +11,21 @@ from .processes import children, descendants, until
 
 APPS = Path(__file__).parents[1] / "apps"
 RUN = ("-m", "aiocluster", "run")
+# Root becomes nobody, keeping only the right to read our interpreter and files, wherever they are.
+_NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups"
+_CAN_READ = "--inh-caps=+dac_read_search --ambient-caps=+dac_read_search"
+AS_ORDINARY_USER = (
+    *(f"{_NOBODY} {_CAN_READ}".split() if os.geteuid() == 0 else ()),
+    sys.executable,
+)
 SAMPLE = f"{APPS}/sample.py"
 
 
 class Program:
     """A Python program in its own session, with its output in one text."""
 
-    def __init__(self, arguments, *, env=None, python=(sys.executable,), **options):
+    def __init__(self, arguments, *, env=None, python=(sys.executable,), echo=True, **options):
+        self._echo = echo
         self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._process = subprocess.Popen(
             [*python, *map(str, arguments)],
@@ -40,7 +48,8 @@ class Program:
         finally:
             self._process.kill()
             self._process.wait()
-            print(self.output)
+            if self._echo:  # For pytest to show if the test fails.
+                print(self.output)
             self._file.close()
 
     @property

@@ -17,6 +17,10 @@ from aiocluster._settings.values import Address
             for t in (90, "90", " 90s ", "1.5M", "1.5 min", timedelta(seconds=90))
         ),
         ("stop_timeout", "250ms", 0.25),
+        *(("max_memory", size, 2**29) for size in (2**29, "512M", "512 MiB", "512mb", "0.5G")),
+        *(("max_requests", off, None) for off in (0, "0", "Off", False)),
+        ("max_requests", "10_000", 10_000),
+        ("control", "off", False),
         ("port", " 80 ", 80),
         ("workers", "Auto", None),
         *(("preload", word, True) for word in (True, "True", "YES", "1", "on")),

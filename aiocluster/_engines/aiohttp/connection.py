@@ -125,7 +125,7 @@ class AiohttpConnection(AiohttpProtocol):
         return (
             not message.should_close
             and self.keep_alive_allowed
-            and not (self.host.draining and not self._buffer)  # Pipelined requests have begun.
+            and not (self.host.closing and not self._buffer)  # Pipelined requests have begun.
             # A client that asked first may now never send its body, and we could not tell.
             and not (self._phase == BODY and _EXPECT in message.headers)
         )

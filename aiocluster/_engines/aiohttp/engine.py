@@ -73,8 +73,8 @@ class AiohttpEngine:
         if self._app is not None:
             await self._app.shutdown()
 
-    def adopt(self, sock: Socket, peer: Any) -> None:
-        AiohttpConnection(self, sock, peer).open()
+    def adopt(self, sock: Socket, peer: Any, unread: bytes | None = None) -> None:
+        AiohttpConnection(self, sock, peer).open(unread)
 
 
 def _read_options(app: web.Application | None) -> Options:

@@ -1,0 +1,65 @@
+"""What each command on the control socket does."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from .._errors import SettingsError
+from .._events import Event, Notice, ReloadStarted, WorkerDraining, WorkerReady, WorkerStarted
+from .._log import count
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
+Progress = Callable[[str], Awaitable[None]]
+
+
+async def run_command(cluster: Cluster, request: dict[str, Any], progress: Progress) -> object:
+    if request.get("command") == "status":
+        return await cluster.status()
+    with cluster.events() as events:
+        work = asyncio.create_task(_change(cluster, request))
+        work.add_done_callback(lambda _: events._close())
+        try:
+            async for event in events:
+                if text := _describe(event):
+                    await progress(text)
+            return await work
+        finally:
+            work.cancel()  # Only our wait for it. What the supervisor was asked, it finishes.
+            await asyncio.gather(work, return_exceptions=True)
+
+
+async def _change(cluster: Cluster, request: dict[str, Any]) -> str:
+    match request:
+        case {"command": "reload"}:
+            report = await cluster.reload()
+            return f"Generation {report.generation} is serving, after {report.duration:.2f} s."
+        case {"command": "restart"}:
+            await cluster.restart()
+            return "Every worker has been replaced."
+        case {"command": "scale", "workers": workers}:
+            await cluster.scale(workers)
+            return f"Serving with {count(len(cluster._primary.serving), 'worker')}."
+        case {"command": "stop"}:
+            cluster._ask_to_stop("Stopping on command")
+            await cluster._primary.finished.wait()
+            return "Stopped."
+    raise SettingsError('The "command" is one of status, reload, restart, scale and stop.')
+
+
+def _describe(event: Event) -> str | None:
+    match event:
+        case ReloadStarted(generation):
+            return f"Loading generation {generation}."
+        case WorkerStarted(worker):
+            return f"Worker {worker.id} is starting."
+        case WorkerReady(worker):
+            return f"Worker {worker.id} is serving."
+        case WorkerDraining(worker):
+            return f"Worker {worker.id} is draining."
+        case Notice(text):
+            return text
+    return None

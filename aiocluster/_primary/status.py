@@ -1,0 +1,64 @@
+"""A snapshot of the cluster, and what its size allows."""
+
+import asyncio
+import os
+from typing import Any
+
+from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
+from .._os import memory
+from .._os.listeners import spell
+from .primary import Primary
+from .worker import Worker
+
+
+def snapshot(primary: Primary) -> dict[str, Any]:
+    template = primary.serving_template
+    return {
+        "name": primary.settings.name,
+        "pid": os.getpid(),
+        "addresses": [spell(address) for address in primary.listeners.bound],
+        "generation": primary.supervisor.generation,
+        "template_pid": template.process.pid if template and template.alive else None,
+        "preloaded": template is not None and template.preload is not False,
+        "not_preloaded_because": template and template.hazard,
+        "workers": [_row(worker) for worker in primary.workers.values() if worker.pid],
+    }
+
+
+def in_flight(worker: Worker) -> int:
+    counters = worker._counters()
+    ended = counters[ENDED]  # First, so that a request between the two reads cannot count as -1.
+    return counters[BEGUN] - ended
+
+
+def _row(worker: Worker) -> dict[str, Any]:
+    return {
+        "id": worker.id,
+        "index": worker.index,
+        "pid": worker.pid,
+        "generation": worker.generation,
+        "state": worker.state,
+        "uptime": round(asyncio.get_running_loop().time() - worker._born, 3),
+        "connections": worker._counters()[CONNECTIONS],
+        "in_flight": in_flight(worker),
+        "requests": worker._counters()[ENDED],
+        "memory": memory.own_memory(worker.pid),
+    }
+
+
+def choose_surge(primary: Primary) -> int | None:
+    """As it was set; or else all at once, unless memory cannot hold two generations."""
+    if primary.settings.surge is not None:
+        return primary.settings.surge
+    pids = [worker.pid for worker in primary.serving]
+    if (template := primary.serving_template) and template.alive:
+        pids.append(template.process.pid)
+    if sum(map(memory.fair_share, pids)) <= memory.available_memory():
+        return None
+    primary.notify("Memory cannot hold two generations, so workers are replaced one at a time.")
+    return 1
+
+
+def memory_holds(primary: Primary, workers: int) -> bool:
+    smallest = min((memory.own_memory(worker.pid) for worker in primary.serving), default=0)
+    return (workers - primary.supervisor.wanted) * smallest <= max(memory.available_memory(), 0)
