@@ -110,9 +110,8 @@ async def failures(directory: Path, rounds: int) -> None:
                         await cluster.reload()
                     except aiocluster.ReloadError:
                         outcome = "refused"
-                print(
-                    f"  surge={surge}, {name}: {outcome}, {len(traffic.lost)} lost of {traffic.answered:,}"
-                )
+                lost = f"{len(traffic.lost)} lost of {traffic.answered:,}"
+                print(f"  surge={surge}, {name}: {outcome}, {lost}")
 
 
 async def ten_thousand(directory: Path, rounds: int) -> None:
@@ -154,6 +153,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
+    os.environ["QUIET_RELEASES"] = "1"
     logging.getLogger("aiocluster").addHandler(logging.NullHandler())  # Failures are meant.
     for name in options.parts or PARTS:
         print(f"\n{PARTS[name].__doc__}", flush=True)

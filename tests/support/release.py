@@ -16,7 +16,8 @@ async def start():
     me = aiocluster.current_worker()
     {start}
     yield
-    os.write(1, f"clean-up {{VERSION}}\\n".encode())
+    if "QUIET_RELEASES" not in os.environ:
+        os.write(1, f"clean-up {{VERSION}}\\n".encode())
 
 async def handler(request):
     me = aiocluster.current_worker()
