@@ -139,9 +139,9 @@ class Draining(Frame):
 
 @dataclass(frozen=True)
 class Move(Frame):
-    """With connections. For each, in base64, any pipelined bytes that were already read."""
+    """With connections. For each, its unread bytes in base64, and its idle deadline."""
 
-    unread: list[str]
+    luggage: list[tuple[str, float]]
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,9 @@ def _find(name: str | None) -> registry.Entry:
 
 def _was_started_here(entry: registry.Entry) -> bool:
     try:
+        # A shell that entered a link before it was switched is still in the release beside it.
+        if entry.directory == os.environ.get("PWD") and os.path.islink(entry.directory):
+            return os.path.samefile(os.path.join(entry.directory, os.pardir), os.pardir)
         return os.path.samefile(entry.directory, os.curdir)
     except OSError:
         return False

@@ -35,6 +35,7 @@ class Supervisor:
         self._queued: Rollout | None = None  # Reloads asked for meanwhile merge into it.
         self._backoffs: defaultdict[int, Backoff] = defaultdict(Backoff)  # By index.
         self._recovery = Backoff()  # Of rollouts that make up for a dead template.
+        self._scaled_from: int | None = None  # What to go back to if a scale-up fails.
         self._said_crowded = self._finished = False
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -74,6 +75,7 @@ class Supervisor:
             case events.Recycle(id, reason):
                 fleet.outdate({id}, Outdated(reason, surge=1, insist=True))
             case events.Scale(ticket, workers):
+                self._scaled_from = self._scaled_from or self.wanted
                 self.wanted = workers
                 self._waits.add(ticket)
             case events.Remove(ticket, id):
@@ -157,11 +159,16 @@ class Supervisor:
             delay = backoff.crashed(now - worker.serving_since, now)
         elif worker.generation == self.generation:
             delay = backoff.failed_to_start(now)
-            self._waits.give_up(failure)
+            self._give_up(failure)
         else:
             return
         if delay:
             self._explain(f"Worker {worker.id} will be replaced in {delay:g} s.")
+
+    def _give_up(self, failure: Failure) -> None:
+        self.wanted = min(self.wanted, self._scaled_from or self.wanted)
+        self._scaled_from = None
+        self._waits.give_up(failure)
 
     def _end_rollout(self, failure: Failure | None) -> None:
         assert self._rollout is not None
@@ -183,7 +190,7 @@ class Supervisor:
                 fleet.actions.append(Answer(ticket, failure))
         if failure and self.generation is not None and not fleet.can_fork(self.generation):
             self._recovery.failed_to_start(fleet.now)
-            self._waits.give_up(failure)
+            self._give_up(failure)
 
     # What to do about it
 
@@ -195,7 +202,11 @@ class Supervisor:
             self._begin_rollout()
         self._fork_replacements()
         self._release_templates()
-        self._waits.answer_those_done(self.wanted)
+        if self._fleet.serving().keys() == set(range(self.wanted)):
+            self._scaled_from = None
+            self._waits.answer_those_done()
+        elif self.generation is None and self._rollout is None:
+            self._waits.give_up(Failure("No code is serving yet, because it has failed to start."))
 
     def _promote_replacements(self) -> None:
         for index, worker in self._fleet.candidates(self.generation).items():

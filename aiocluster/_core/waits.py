@@ -25,8 +25,9 @@ class Waits:
         """Answer with `outcome` once each index is served, and none by one of `leaving`."""
         self._waits.append(_Wait(ticket, leaving, outcome))
 
-    def answer_those_done(self, wanted: int) -> None:
-        if self._waits and self._fleet.serving().keys() == set(range(wanted)):
+    def answer_those_done(self) -> None:
+        """Each index is served."""
+        if self._waits:
             active = {w.id for w in self._fleet.workers.values() if w.state is not State.DRAINING}
             for wait in [wait for wait in self._waits if wait.leaving.isdisjoint(active)]:
                 self._waits.remove(wait)
@@ -34,7 +35,14 @@ class Waits:
 
     def give_up(self, failure: Failure) -> None:
         """New workers do not start. Those who wait for some are told, and the old ones stay."""
-        self._fleet.actions += [Answer(w.ticket, w.outcome or failure) for w in self._waits]
+        for wait in self._waits:
+            told = failure
+            if wait.outcome is not None:
+                stuck = "Some workers still run the new code, since the rollback failed too:"
+                told = Failure(
+                    f"{wait.outcome.summary} {stuck} {failure.summary}", wait.outcome.traceback
+                )
+            self._fleet.actions.append(Answer(wait.ticket, told))
         self._waits.clear()
         for worker in self._fleet.workers.values():
             if worker.outdated is not None and not worker.outdated.insist:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._channel.scoreboard import HEARTBEAT, Slot
 from .._settings import Settings
@@ -27,6 +27,13 @@ class Activity(Enum):
     EVENT_STREAM = auto()
 
 
+class Luggage(NamedTuple):
+    """What must go with a connection that moves."""
+
+    unread: bytes  # Pipelined input.
+    idle_until: float  # On the monotonic clock. Or frequent moves would keep it open for ever.
+
+
 class Connection(Protocol):
     sock: Socket
 
@@ -44,8 +51,7 @@ class Connection(Protocol):
         """Offer it to `Host.mover`. It then reads nothing until `resume` or `let_go`."""
 
     @property
-    def unread(self) -> bytes | bytearray:
-        """While it is moving: the pipelined bytes that must go with it."""
+    def luggage(self) -> Luggage: ...
 
     def resume(self) -> None: ...
 
@@ -102,8 +108,8 @@ class Engine(Protocol):
 
     async def announce_drain(self) -> None: ...
 
-    def adopt(self, sock: Socket, peer: Any, unread: bytes | None = None) -> None:
-        """Take over a connected socket. One that was moved here comes with `unread`."""
+    def adopt(self, sock: Socket, peer: Any, luggage: Luggage | None = None) -> None:
+        """Take over a connected socket. One that was moved here comes with `luggage`."""
 
 
 EngineFactory = Callable[[Any, Host], Engine]

@@ -8,11 +8,12 @@ import asyncio
 import socket
 from asyncio import Task
 from math import inf
+from time import monotonic
 from typing import Any, Final
 
 from .._channel.scoreboard import BEGUN, ENDED
 from .._log import log
-from .base import Activity, Host, Socket
+from .base import Activity, Host, Luggage, Socket
 from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
 from .wire import Wire
@@ -41,6 +42,7 @@ class HttpConnection(Wire):
         "_buffer",
         "_chunks",
         "_client_finished",
+        "_idle_until",
         "_parsed",
         "_phase",
         "_tunnel_after_body",
@@ -68,17 +70,19 @@ class HttpConnection(Wire):
         self._parsed = 0  # How much of the head in the buffer the parser has seen.
         self._tunnel_after_body = False
         self._client_finished = False
+        self._idle_until = inf  # Set by a move, until its next request.
         host.connections.add(self)
 
-    def open(self, unread: bytes | None) -> None:
+    def open(self, luggage: Luggage | None) -> None:
         """The first request has often arrived already, so read it without waiting a turn."""
         try:
             data = self.sock.recv(MAX_HELD_BYTES, _DONT_WAIT)
         except OSError:
             data = b""
-        if unread is not None:
-            data = unread + data
-            self._time_left = self.host.settings.keepalive_timeout
+        if luggage is not None:
+            data = luggage.unread + data
+            self._idle_until = luggage.idle_until
+            self._time_left = luggage.idle_until - monotonic()
         # Only a guess, and either way is right for any request. Proxies often send these.
         if (b"onnection: close" in data or b" HTTP/1.0\r" in data) and not data.startswith(b"CON"):
             self.transport = Direct(self)
@@ -177,7 +181,7 @@ class HttpConnection(Wire):
 
     def _begin(self, data: Data, start: int, end: int) -> int:
         """Start the request whose head ends at `end`. Returns where its bytes in `data` end."""
-        self._time_left = inf
+        self._time_left = self._idle_until = inf
         self._phase = HELD
         try:
             if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
@@ -279,8 +283,10 @@ class HttpConnection(Wire):
 
     def eof_received(self) -> bool:
         """A client that stops sending has gone, unless it is owed answers to pipelined requests."""
+        # Each resume_reading() finds the end again.
+        owed = self._client_finished or bool(self._buffer)
         self._client_finished = True
-        return self._phase == HELD and bool(self._buffer)
+        return owed and self._phase == HELD
 
     # Between requests
 
@@ -375,7 +381,8 @@ class HttpConnection(Wire):
 
     def timed_out(self) -> None:
         if self._phase == IDLE:
-            self.close()
+            self._time_left = 0  # To come back, if it has no transport yet.
+            self.close_if_idle()
         elif self._phase == HEAD:
             self.refuse(408, "the request's head took too long to arrive")
         elif self._phase == BODY:
@@ -410,8 +417,13 @@ class HttpConnection(Wire):
             or transport.is_closing()
             or self._client_finished
             or len(self._buffer) > MAX_HELD_BYTES
-            or not mover(self)
         ):
+            return False
+        self._idle_until = min(self._idle_until, monotonic() + self._time_left)
+        if self._idle_until < monotonic() and not (self._buffer or self.has_unread_bytes()):
+            self.close()
+            return True
+        if not mover(self):
             return False
         transport.pause_reading()
         self._phase = MOVING
@@ -419,13 +431,15 @@ class HttpConnection(Wire):
         return True
 
     @property
-    def unread(self) -> bytearray:
-        return self._buffer
+    def luggage(self) -> Luggage:
+        return Luggage(bytes(self._buffer), self._idle_until)
 
     def resume(self) -> None:
         if self._phase == MOVING:
             self._phase = HELD
             self._next_request()
+            if self._phase == IDLE:
+                self._time_left = self._idle_until - monotonic()
             self.update_reading()
 
     def let_go(self) -> None:

@@ -40,6 +40,7 @@ def publish(entry: Entry, stem: Path) -> Path:
     """Only once its socket listens, or it would be taken for stale."""
     draft, path = stem.with_suffix(".new"), stem.with_suffix(".json")
     draft.write_text(json.dumps(vars(entry)))
+    draft.chmod(0o1600)  # The sticky bit keeps systemd's cleaner of /tmp away.
     return draft.replace(path)
 
 

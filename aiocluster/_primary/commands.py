@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import SettingsError
+from .._errors import ClusterError, SettingsError
 from .._events import Event, Notice, ReloadStarted, WorkerDraining, WorkerReady, WorkerStarted
 from .._log import count
 
@@ -46,6 +46,8 @@ async def _change(cluster: Cluster, request: dict[str, Any]) -> str:
         case {"command": "stop"}:
             cluster._ask_to_stop("Stopping on command")
             await cluster._primary.finished.wait()
+            if not cluster._primary.stopped_cleanly:
+                raise ClusterError("It has stopped, but not cleanly. Its log says why.")
             return "Stopped."
     raise SettingsError('The "command" is one of status, reload, restart, scale and stop.')
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from io import FileIO
 from typing import TYPE_CHECKING
 
 from .._channel import frames
-from .._channel.scoreboard import CONNECTIONS
+from .._channel.scoreboard import CONNECTIONS, HEARTBEAT
 from .._os.descriptors import private
 
 if TYPE_CHECKING:
     from .primary import Primary
     from .worker import Worker
+
+STUCK_AFTER = 1.5  # Three missed heartbeats. What is offered cannot be taken back.
 
 
 class Move:
@@ -40,9 +43,13 @@ class Move:
 
     def _choose(self) -> Worker | None:
         """The source's successor, which keeps the load as even as it was. Or the least loaded."""
-        workers = self._primary.workers.values()
+        responsive = (w for w in self._primary.serving if not w._dead and not _is_stuck(w))
         return min(
-            (w for w in workers if w.state == "serving" and not w._dead and w not in self._tried),
+            (worker for worker in responsive if worker not in self._tried),
             key=lambda w: (w.index != self._source.index, w._counters()[CONNECTIONS]),
             default=None,
         )
+
+
+def _is_stuck(worker: Worker) -> bool:
+    return time.monotonic_ns() - worker._counters()[HEARTBEAT] > STUCK_AFTER * 1e9

@@ -13,7 +13,7 @@ from .._bus.router import Router
 from .._channel.scoreboard import Scoreboard
 from .._core import actions, events
 from .._core.supervisor import Supervisor
-from .._errors import Failure, ReloadError, StartError
+from .._errors import ClusterError, Failure, ReloadError, StartError
 from .._events import Event, Notice, ReloadFailed, ReloadFinished, ReloadStarted
 from .._log import log
 from .._os.listeners import Listeners
@@ -48,6 +48,7 @@ class Primary:
         self._origin = origin
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
+        self._reporting = False
         self._timer: asyncio.TimerHandle | None = None
         self._tickets = count(1)
         self._answers: dict[int, asyncio.Future[Failure | None]] = {}
@@ -87,15 +88,17 @@ class Primary:
 
     def report(self, event: events.Event) -> None:
         self._events.append(event)
-        if len(self._events) > 1:
+        if self._reporting:
             return  # An action caused it. The supervisor hears of it when all have been done.
-        while self._events:
-            try:
-                for action in self.supervisor.handle(self._events[0], self._loop.time()):
+        self._reporting = True
+        try:
+            while self._events:
+                event = self._events.popleft()
+                for action in self.supervisor.handle(event, self._loop.time()):
                     self._perform(action)
-                self._tidy_up(self._events[0])
-            finally:
-                self._events.popleft()
+                self._tidy_up(event)
+        finally:
+            self._reporting = False
 
     def recycle(self, worker: Worker, reason: str) -> None:
         if worker.state == "serving":
@@ -173,7 +176,13 @@ class Primary:
 
     def reload_error(self, failure: Failure) -> ReloadError:
         serving = None if self.supervisor.stopping else self.supervisor.generation
-        return ReloadError(failure.summary, failure.traceback, serving)
+        summary = failure.summary
+        if serving and (template := self.serving_template) and template.preload is False:
+            summary += " The app is not preloaded, so each new worker loads what is on disk."
+        error = ReloadError(summary, failure.traceback, serving)
+        if self.supervisor.stopping:
+            error.exit_code = ClusterError.exit_code  # The app is not to blame.
+        return error
 
     def _tidy_up(self, event: events.Event) -> None:
         if self.supervisor.stopping:

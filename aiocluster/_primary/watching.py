@@ -20,7 +20,7 @@ async def watch(paths: Sequence[str], reload: Callable[[], object], stop: asynci
     try:
         async for changes in watchfiles.awatch(
             *directories,
-            watch_filter=lambda _, path: _matters(Path(path), roots),
+            watch_filter=lambda change, path: _matters(change, Path(path), roots),
             step=QUIET_MS,
             stop_event=stop,
             ignore_permission_denied=True,
@@ -31,13 +31,17 @@ async def watch(paths: Sequence[str], reload: Callable[[], object], stop: asynci
         log.error("Cannot watch for changes: %s. Give `watch` a smaller directory.", error)
 
 
-def _matters(path: Path, roots: list[Path]) -> bool:
+def _matters(change: watchfiles.Change, path: Path, roots: list[Path]) -> bool:
+    if change != watchfiles.Change.added and path.is_dir():
+        return False
     return path in roots or any(_is_code(path, root) for root in roots)
 
 
 def _is_code(path: Path, root: Path) -> bool:
-    if path.suffix != ".py" or not path.is_relative_to(root):
+    if not path.is_relative_to(root):
         return False
+    if path.suffix != ".py":  # A directory that is renamed into place gives no event for its files.
+        return path != root and path.is_dir() and any(_is_code(f, root) for f in path.glob("*.py"))
     inside = path.relative_to(root)
     return not (
         any(part.startswith(".") or part in _NOT_CODE for part in inside.parts)

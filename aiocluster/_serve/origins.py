@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,7 @@ class _Fresh:
     def __init__(self, environment: dict[str, str], directory: str) -> None:
         self.directory = invocation.as_typed(directory)
         self.code = [self.directory]
-        self._order = {"protocol": PROTOCOL, "argv": list(sys.argv)}
+        self._order = {"protocol": PROTOCOL, "argv": list(sys.argv), "began": time.time_ns()}
         self._environment = environment
         self._path = [invocation.as_typed(entry) for entry in sys.path]
         self._python = invocation.as_typed(sys.executable)

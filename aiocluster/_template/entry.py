@@ -27,7 +27,7 @@ def run_fresh() -> NoReturn:
     order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
     if order["protocol"] != frames.PROTOCOL:
         sys.exit(frames.INCOMPATIBLE)
-    distrust_older_bytecode()
+    distrust_older_bytecode(order["began"])
     sys.argv = order["argv"]
     channel = socket.socket(fileno=order["channel"])
     channel.set_inheritable(False)

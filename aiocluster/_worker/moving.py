@@ -11,7 +11,7 @@ from collections import deque
 
 from .._channel import frames
 from .._channel.control import Channel
-from .._engines.base import Connection, Engine, Socket
+from .._engines.base import Connection, Engine, Luggage, Socket
 
 MAX_BATCH = 128  # Taking one over stalls the receiver's requests for a few milliseconds.
 MAX_BATCH_BYTES = 96 * 1024  # Of pipelined input. In base64, it still fits in a frame.
@@ -67,20 +67,20 @@ class Mover:
             return
         room = MAX_BATCH_BYTES
         while self._waiting and len(self._sent) < self._batch:
-            if (room := room - len(self._waiting[0].unread)) < 0:
+            if (room := room - len(self._waiting[0].luggage.unread)) < 0:
                 break
             self._sent.append(self._waiting.popleft())
-        unread = [b64encode(connection.unread).decode() for connection in self._sent]
-        self._channel.send(frames.Move(unread), [connection.sock for connection in self._sent])
+        luggage = [(b64encode(c.luggage.unread).decode(), c.luggage.idle_until) for c in self._sent]
+        self._channel.send(frames.Move(luggage), [connection.sock for connection in self._sent])
 
 
 def take(move: frames.Move, fds: list[int] | None, channel: Channel, engine: Engine) -> None:
     def adopt() -> None:
-        for fd, unread in zip(fds or (), move.unread, strict=False):
+        for fd, (unread, idle_until) in zip(fds or (), move.luggage, strict=False):
             sock, peer = Socket(fileno=fd), None
             sock.setblocking(False)
             with contextlib.suppress(OSError):  # Its client has left, which reading will show.
                 peer = sock.getpeername()
-            engine.adopt(sock, peer, b64decode(unread))
+            engine.adopt(sock, peer, Luggage(b64decode(unread), idle_until))
 
     channel.send(frames.Moved(taken=fds is not None), then=adopt)

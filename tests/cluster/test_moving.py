@@ -11,7 +11,7 @@ import pytest
 from aiocluster import WorkerExited, WorkerReady, serve
 from aiocluster._os.descriptors import raise_descriptor_limit
 from aiocluster._primary.moves import Move
-from support.client import open_many, request
+from support.client import connect, open_many, request
 from support.processes import descriptor_count, gone, until
 from support.program import AS_ORDINARY_USER, RUN
 from support.release import version_of, worker_of, write_release
@@ -114,3 +114,13 @@ async def test_shortage_of_descriptors_loses_none(launch, tmp_path, short):
             resource.prlimit(new, resource.RLIMIT_NOFILE, limits)
         await gone(old)
         assert await versions() == {"2"}
+
+
+@pytest.mark.parametrize("max_age", [0.1, 0.7])
+async def test_moving_does_not_keep_an_idle_connection_for_ever(tmp_path, max_age):
+    cluster = serve(
+        write_release(tmp_path, 1), port=0, workers=1, max_age=max_age, keepalive_timeout=1.2
+    )
+    async with cluster, connect(cluster.port) as client:
+        await client.ask()
+        assert await client.rest() == b""

@@ -177,6 +177,18 @@ async def test_edit_of_the_same_size_in_the_same_second(tmp_path, monkeypatch):
         assert version_of(await fetch(cluster.port)) == "b"
 
 
+async def test_copy_that_keeps_its_size_and_time(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    app = write_release(tmp_path, "a")
+    os.utime(tmp_path / "app.py", (1000, 1000))
+    async with serve(app, port=0, workers=1) as cluster:
+        await asyncio.sleep(0.02)  # File times move in steps of up to 10 ms.
+        write_release(tmp_path, "b")
+        os.utime(tmp_path / "app.py", (1000, 1000))
+        await cluster.reload()
+        assert version_of(await fetch(cluster.port)) == "b"
+
+
 def switch(link, target):
     link.with_name("next").symlink_to(target)
     link.with_name("next").replace(link)

@@ -48,12 +48,14 @@ async def test_scale_beyond_memory_is_refused(monkeypatch):
             await cluster.scale(1000)
 
 
-async def test_failed_restart_keeps_the_old_workers(tmp_path):
+async def test_failed_restart_or_scale_changes_nothing(tmp_path):
     app = write_release(tmp_path, 1, start="assert me.id < 3, 'no more'")
     async with serve(app, port=0, workers=2) as cluster:
         with pytest.raises(aiocluster.StartError, match="no more"):
             await cluster.restart()
-        assert list(cluster.workers) == [1, 2]
+        with pytest.raises(aiocluster.StartError, match="no more"):
+            await cluster.scale(4)
+        assert (list(cluster.workers), cluster._primary.supervisor.wanted) == ([1, 2], 2)
 
 
 @pytest.mark.parametrize("asker", ["primary", "itself"])

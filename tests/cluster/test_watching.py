@@ -71,3 +71,13 @@ async def test_watch_needs_something_to_watch_and_to_reload():
         serve("app:app", watch="/no/such/place")
     with pytest.raises(SettingsError, match="module:name"):
         serve(list, watch=True)
+
+
+async def test_directory_that_is_renamed_into_place(tmp_path):
+    write_release(tmp_path / "package", 1)
+    async with serve(
+        write_release(tmp_path / "code", 1), port=0, workers=1, watch=tmp_path / "code"
+    ) as cluster:
+        with cluster.events() as events:
+            (tmp_path / "package").rename(tmp_path / "code/package")
+            assert (await anext(events)).generation == 2

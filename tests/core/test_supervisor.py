@@ -118,3 +118,20 @@ def test_recycle_insists_where_a_restart_gives_up():
     assert world.answers[ticket] == FAILURE
     world.settle()
     assert 1 not in world.workers and 2 in world.workers
+
+
+def test_rollback_that_fails_too_says_so():
+    world = started(2)
+    ticket = world.ask(events.Load, 1)
+    world.load(2)
+    world.ready(3)
+    world.end_worker(4)
+    world.end_worker(5)
+    assert "still run the new code" in world.answers[ticket].summary
+
+
+def test_requests_are_refused_while_no_code_has_ever_started():
+    world = World(1)
+    world.ask(events.Load)
+    world.end_template(1)
+    assert "No code is serving" in world.answers[world.ask(events.Scale, 2)].summary

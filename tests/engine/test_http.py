@@ -356,6 +356,17 @@ async def test_half_closed_client_gets_its_pipelined_answers(start):
     assert await client.rest() == b""
 
 
+async def test_half_closed_client_gets_the_last_answer_too(start):
+    async def slow(request):
+        await asyncio.sleep(0.02)
+        return web.Response(body=await request.read())
+
+    client, _ = await (await start(slow)).pair(request("/", "POST", b"a") * 3)
+    client.writer.write_eof()
+    assert [(await client.response()).body for _ in range(3)] == [b"a"] * 3
+    assert await client.rest() == b""
+
+
 async def test_answers_are_not_held_for_a_neighbour_that_waits(start):
     server = await start(handler)
     (quick, _), (slow, _) = await server.pair(request()), await server.pair(request())

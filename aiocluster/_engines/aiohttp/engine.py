@@ -12,7 +12,7 @@ from aiohttp.helpers import DEFAULT_CHUNK_SIZE
 from aiohttp.typedefs import Handler
 
 from ..._log import log
-from ..base import Host, Socket
+from ..base import Host, Luggage, Socket
 from ..http import MAX_HEAD_BYTES, MAX_LINE_BYTES
 from . import plain
 from .connection import AiohttpConnection
@@ -73,8 +73,8 @@ class AiohttpEngine:
         if self._app is not None:
             await self._app.shutdown()
 
-    def adopt(self, sock: Socket, peer: Any, unread: bytes | None = None) -> None:
-        AiohttpConnection(self, sock, peer).open(unread)
+    def adopt(self, sock: Socket, peer: Any, luggage: Luggage | None = None) -> None:
+        AiohttpConnection(self, sock, peer).open(luggage)
 
 
 def _read_options(app: web.Application | None) -> Options:
