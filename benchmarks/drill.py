@@ -67,7 +67,7 @@ async def peers(directory: Path, rounds: int) -> None:
         for server, runs in results.items():
             runs.append([await drill(server, directory, broken=broken) for broken in (False, True)])
     titles = ("lost", "idle usable of 50", "slowest, ms", "lost to bad code")
-    print(f"  {'':16}" + "".join(f"{title:>22}" for title in titles))
+    print(f"  {'':16}" + "".join(f"{title:>24}" for title in titles))
     for server, runs in results.items():
         columns = (
             [len(good.lost) for good, _ in runs],
@@ -75,7 +75,7 @@ async def peers(directory: Path, rounds: int) -> None:
             [good.slowest * 1000 for good, _ in runs],
             [len(bad.lost) for _, bad in runs],
         )
-        print(f"  {server.name:16}" + "".join(f"{spread(column):>22}" for column in columns))
+        print(f"  {server.name:16}" + "".join(f"{spread(column):>24}" for column in columns))
 
 
 async def hundred(directory: Path, rounds: int) -> None:
