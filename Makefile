@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format conformance bench drill
+.PHONY: run test lint format conformance bench drill bench-bus
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -28,6 +28,9 @@ bench: $(VENV)/.bench  ## Needs wrk; Node is measured too if it is installed
 
 drill: $(VENV)/.bench  ## What clients notice of reloads, here and on the peers
 	$(BIN)/python -m benchmarks.drill $(ARGS)
+
+bench-bus: $(VENV)/.bench  ## The bus and state; Node and Redis too if they are installed
+	$(BIN)/python -m benchmarks.bus $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -5,16 +5,24 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 # Loaded on first use, so that each process pays only for the parts that it runs.
 _HOMES = {
-    "._bus.bus": ("PRIMARY", "Bus", "Message"),
-    "._bus.worker": ("bus",),
+    "._bus.bus": ("Bus",),
+    "._bus.codec": ("ANY", "PRIMARY"),
+    "._bus.inbox": ("Message",),
+    "._bus.state": ("State",),
+    "._bus.worker": ("bus", "state"),
     "._errors": (
         "BusFullError",
         "ClusterError",
         "ListenError",
+        "LockLostError",
+        "NoHandlerError",
         "NotInClusterError",
         "ReloadError",
+        "RemoteError",
         "SettingsError",
         "StartError",
+        "StateFullError",
+        "StateUnavailableError",
         "SubscriptionOverflowError",
         "WorkerGoneError",
     ),
@@ -34,21 +42,31 @@ _HOMES = {
     "._role": ("is_primary",),
     "._serve": ("serve",),
     "._worker.current": ("CurrentWorker", "current_worker"),
-    "._worker.hooks": ("lifespan",),
+    "._worker.hooks": ("lifespan", "once", "singleton"),
+    "._worker.offloading": ("offload",),
 }
 
 if _TYPE_CHECKING:
-    from ._bus.bus import PRIMARY as PRIMARY
+    from . import testing as testing
     from ._bus.bus import Bus as Bus
-    from ._bus.bus import Message as Message
+    from ._bus.codec import ANY as ANY
+    from ._bus.codec import PRIMARY as PRIMARY
+    from ._bus.inbox import Message as Message
+    from ._bus.state import State as State
     from ._bus.worker import bus as bus
+    from ._bus.worker import state as state
     from ._errors import BusFullError as BusFullError
     from ._errors import ClusterError as ClusterError
     from ._errors import ListenError as ListenError
+    from ._errors import LockLostError as LockLostError
+    from ._errors import NoHandlerError as NoHandlerError
     from ._errors import NotInClusterError as NotInClusterError
     from ._errors import ReloadError as ReloadError
+    from ._errors import RemoteError as RemoteError
     from ._errors import SettingsError as SettingsError
     from ._errors import StartError as StartError
+    from ._errors import StateFullError as StateFullError
+    from ._errors import StateUnavailableError as StateUnavailableError
     from ._errors import SubscriptionOverflowError as SubscriptionOverflowError
     from ._errors import WorkerGoneError as WorkerGoneError
     from ._events import Event as Event
@@ -68,10 +86,15 @@ if _TYPE_CHECKING:
     from ._worker.current import CurrentWorker as CurrentWorker
     from ._worker.current import current_worker as current_worker
     from ._worker.hooks import lifespan as lifespan
+    from ._worker.hooks import once as once
+    from ._worker.hooks import singleton as singleton
+    from ._worker.offloading import offload as offload
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            return _import_module(".testing", __name__)
         for home, names in _HOMES.items():
             if name in names:
                 value = globals()[name] = getattr(_import_module(home, __name__), name)

@@ -54,27 +54,28 @@ class SettingsError(ClusterError, ValueError):
     exit_code = 2
 
 
-class StartError(ClusterError):
-    """The app did not load or start. `traceback` is the app's own, if it raised."""
-
-    exit_code = 3
-
+class _WithTraceback(ClusterError):
     def __init__(self, summary: str, traceback: str = "") -> None:
         super().__init__(str(Failure(summary, traceback)))
         self.summary = summary
         self.traceback = traceback
 
 
-class ReloadError(ClusterError):
+class StartError(_WithTraceback):
+    """The app did not load or start. `traceback` is the app's own, if it raised."""
+
+    exit_code = 3
+
+
+class ReloadError(_WithTraceback):
     """The new code did not load or start. `traceback` is the app's own, if it raised."""
 
     exit_code = 3
 
     def __init__(self, summary: str, traceback: str = "", serving: int | None = None) -> None:
         state = f" Generation {serving} is still serving." if serving else ""
-        super().__init__(str(Failure(f"Reload failed. {summary}{state}", traceback)))
+        super().__init__(f"Reload failed. {summary}{state}", traceback)
         self.summary = summary
-        self.traceback = traceback
 
 
 class ListenError(ClusterError):
@@ -93,6 +94,26 @@ class WorkerGoneError(ClusterError):
 
 class BusFullError(ClusterError):
     """A receiver has stopped taking messages."""
+
+
+class NoHandlerError(ClusterError):
+    """A request reached a process that has no handler for its type."""
+
+
+class RemoteError(_WithTraceback):
+    """A handler raised in another process. `traceback` is from there."""
+
+
+class StateFullError(ClusterError):
+    """The shared state is at its size limit. Nothing was written, and nothing was evicted."""
+
+
+class StateUnavailableError(ClusterError):
+    """Redis cannot be reached. A write that fails this way may still have taken effect."""
+
+
+class LockLostError(ClusterError):
+    """A lock's lease in Redis was lost, so its holder was cancelled."""
 
 
 class SubscriptionOverflowError(ClusterError):

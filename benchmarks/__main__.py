@@ -6,10 +6,10 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
-from .rows import ROWS, Row
-from .servers import Server, cores, installed, running
+from .figures import report
+from .rows import ROWS
+from .servers import cores, installed, running
 
 
 def main() -> None:
@@ -33,18 +33,7 @@ def main() -> None:
                 for server in list(figures)[:: -1 if number % 2 else 1]:
                     with running(server, {"BENCH_FILES": files}) as started:
                         figures[server].append(row.measure(started, options.seconds))
-            report(row, figures)
-
-
-def report(row: Row, figures: dict[Server, list[float]]) -> None:
-    print(f"\n{row.title}\n  {'':22}{row.measure.unit:>12}   ours / theirs: median (least to most)")
-    ours = figures[row.servers[0]]
-    for server, theirs in figures.items():
-        line = f"  {server.name:22}{median(theirs):12,.{0 if median(theirs) > 100 else 2}f}"
-        if theirs is not ours and all(theirs):
-            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            line += f"   {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(line, flush=True)
+            report(row.title, row.measure.unit, {s.name: f for s, f in figures.items()})
 
 
 if __name__ == "__main__":

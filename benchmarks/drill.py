@@ -11,7 +11,6 @@ import signal
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import uvloop
 
@@ -23,6 +22,7 @@ from tests.support.release import BROKEN, version_of, write_release
 from tests.support.traffic import Traffic
 
 from . import servers
+from .figures import spread
 
 TWO = {"workers": 2, "pinned": False}
 SERVERS = [
@@ -36,10 +36,6 @@ SERVERS = [
     )
 ]
 MIXED = {"busy": 16, "paced": 16, "idle": 50, "short": 8, "uploads": 8, "pipelined": 2}
-
-
-def spread(figures: list[float], form: str = ".0f") -> str:
-    return f"{median(figures):{form}} ({min(figures):{form}} to {max(figures):{form}})"
 
 
 async def drill(server: servers.Server, directory: Path, *, broken: bool) -> Traffic:

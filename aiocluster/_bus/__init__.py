@@ -1,1 +1,1 @@
-"""The message bus, as users call it, at both of its ends."""
+"""The bus and shared state. Each process has an end, and the primary holds the hub too."""

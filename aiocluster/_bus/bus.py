@@ -1,121 +1,159 @@
-"""What the two ends of the bus share: the calls, and running the handlers."""
+"""`Bus`: messages between the processes of a cluster."""
 
 import asyncio
 import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any, Final, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from .._log import log
+from .._subscription import DEFAULT_LIMIT, Subscription
+from .calls import Call
+from .codec import BROADCAST, CANCEL, EVERY_WORKER, MESSAGE, encode, name_of, require_type
+from .end import SENT, End
+from .inbox import Handler, Message
+from .sync import blocking, require_seconds
 
-PRIMARY: Final = 0  # Worker ids start at 1.
-EVERY_WORKER: Final = -1
-MAX_RUNNING_HANDLERS = 10_000
+DEFAULT_TIMEOUT = 30.0
 
-
-@dataclass(slots=True)
-class Message:
-    type: str
-    data: Any
-    sender: int  # A worker's id, or PRIMARY.
-
-
-Handler = Callable[[Message], object]
-H = TypeVar("H", bound=Handler)
+H = TypeVar("H", bound=Callable[[Message], object])
 
 
-class Bus(ABC):
-    """JSON messages between the processes of a cluster."""
+class Bus:
+    def __init__(self, end: End) -> None:
+        self._end = end
 
-    def __init__(self) -> None:
-        self.undelivered = 0  # Messages sent here that had no handler, or no such worker.
-        self._handlers: dict[str, Handler] = {}
-        self._running: set[asyncio.Task[None]] = set()
-        self._saturated = False
+    @property
+    def undelivered(self) -> int:
+        """How many messages were dropped here, for want of a handler or of their worker."""
+        return self._end.inbox.undelivered
 
-    def on(self, type: str) -> Callable[[H], H]:
-        """Register the decorated function, plain or async, as the handler of a message type."""
-        _require_type(type)
+    @cached_property
+    def sync(self) -> "SyncBus":
+        """The same calls for threads. They block."""
+        return SyncBus(self)
 
-        def register(handler: H) -> H:
-            if type in self._handlers:
+    def on(self, type: str, *, concurrency: int | None = None) -> Callable[[H], H]:
+        """Make the decorated function, plain or async, the handler of a type of message.
+
+        What it returns is the reply to a request. At most `concurrency` run at once here.
+        """
+        require_type(type)
+        if concurrency is not None:
+            _require_count("concurrency", concurrency)
+
+        def register(function: H) -> H:
+            handlers = self._end.inbox.handlers
+            if type in handlers:
                 raise ValueError(
-                    f"{type!r} messages already have a handler, {self._handlers[type]!r}. "
-                    "A type has only one."
+                    f"{type!r} messages already have a handler, {handlers[type].function!r}. "
+                    "A type has only one. For more listeners, use subscribe()."
                 )
-            self._handlers[type] = handler
-            return handler
+            handlers[type] = Handler(function, concurrency)
+            self._end.announce(type)
+            return function
 
         return register
 
+    def subscribe(
+        self, *types: str, limit: int = DEFAULT_LIMIT
+    ) -> AbstractContextManager[Subscription[Message]]:
+        """Listen to the messages of these types, or of all, that reach this process."""
+        for type in types:
+            require_type(type)
+        _require_count("limit", limit)
+        return self._end.inbox.listening(types or (None,), limit)
+
     async def send(self, type: str, data: object = None, *, to: int) -> None:
-        """Send a message to one process: a worker's id, or `aiocluster.PRIMARY`."""
-        _require_type(type)
-        if to.__class__ is not int or to < PRIMARY:
-            raise TypeError(f"to= takes a worker's id or aiocluster.PRIMARY, not {to!r}.")
-        await self._post(to, type, data)
+        """Send a message to a worker's id, to PRIMARY, or to ANY: the least busy worker."""
+        if (sending := self._end.post(MESSAGE, to, 0, type, data)) is not SENT:
+            await sending
 
     async def broadcast(self, type: str, data: object = None) -> None:
         """Send a message to every worker, the sender included. The primary does not get it."""
-        _require_type(type)
-        await self._post(EVERY_WORKER, type, data)
+        if self._end.shares_broadcasts:
+            require_type(type)
+            await self._end.call("publish", [type, data])
+        await self._end.post(BROADCAST, EVERY_WORKER, 0, type, data)
 
-    @abstractmethod
-    async def _post(self, to: int, type: str, data: object) -> None: ...
+    async def request(
+        self,
+        type: str,
+        data: object = None,
+        *,
+        to: int,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        on_progress: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Send a message, and return what its handler does.
 
-    @abstractmethod
-    def _set_reading(self, reading: bool) -> None: ...
-
-    def _deliver(self, message: Message, *, broadcast: bool = False) -> None:
-        handler = self._handlers.get(message.type)
-        if handler is None:
-            if not broadcast:
-                self._count_undelivered(message.type, "it has no handler here")
-        elif self._running or inspect.iscoroutinefunction(handler):
-            # A task starts a turn later. Plain handlers queue behind it, to keep the order.
-            self._start(self._call(handler, message))
-        else:
-            try:
-                result = handler(message)
-            except Exception:
-                _log_failure(message)
-            else:
-                if result is not None and inspect.isawaitable(result):
-                    self._start(self._call(lambda _: result, message))
-
-    def _start(self, call: Any) -> None:
-        task = asyncio.get_running_loop().create_task(call)
-        self._running.add(task)
-        task.add_done_callback(self._ended)
-        if len(self._running) >= MAX_RUNNING_HANDLERS and not self._saturated:
-            self._saturated = True
-            self._set_reading(False)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        self._running.remove(task)
-        if self._saturated and len(self._running) < MAX_RUNNING_HANDLERS:
-            self._saturated = False
-            self._set_reading(True)
-
-    async def _call(self, handler: Handler, message: Message) -> None:
+        Each progress report restarts the timeout. A timeout or a cancellation cancels the handler.
+        """
+        end = self._end
+        if timeout is not DEFAULT_TIMEOUT:
+            timeout = require_seconds("timeout", timeout)
+        id, call = end.begin(to)
         try:
-            if isinstance(result := handler(message), Awaitable):
-                await result
+            too_late = partial(_too_late, type, to, timeout)
+            call.on_progress = partial(self._progress, call, timeout, too_late, on_progress)
+            sending = end.post(MESSAGE, to, id, type, data)
+            call.fail_after(timeout, too_late)  # Only now, while the peer is at work.
+            if sending is not SENT:
+                async with asyncio.timeout(timeout):
+                    await sending
+            return await call.future
+        except (asyncio.CancelledError, TimeoutError):
+            end.emit(CANCEL, to, id, "", None)
+            raise
+        finally:
+            del end.calls[id]
+            call.on_progress = None
+            if call.timer is not None:
+                call.timer.cancel()
+
+    async def gather(
+        self, type: str, data: object = None, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> dict[int, Any]:
+        """Ask every serving worker. Returns each one's reply, or its exception, by id."""
+        self._end.require_wire()
+        # A mistake of the caller is raised, and not returned as each worker's.
+        encode(MESSAGE, 0, 0, type, data)
+        require_seconds("timeout", timeout)
+        ids = sorted(id for id, state in self._end.members.items() if state == "serving")
+        requests = (self.request(type, data, to=id, timeout=timeout) for id in ids)
+        return dict(zip(ids, await asyncio.gather(*requests, return_exceptions=True), strict=True))
+
+    def _progress(
+        self,
+        call: Call,
+        timeout: float | None,
+        too_late: Callable[[], Exception],
+        listener: Callable[[Any], object] | None,
+        report: object,
+    ) -> None:
+        call.fail_after(timeout, too_late)
+        try:
+            if listener is not None and inspect.isawaitable(result := listener(report)):
+                self._end.inbox.add_work(result)
         except Exception:
-            _log_failure(message)
-
-    def _count_undelivered(self, type: str, why: str) -> None:
-        self.undelivered += 1
-        # The first ten, then ever fewer, so that a flood of them cannot flood the log.
-        if self.undelivered <= 10 or self.undelivered.bit_count() == 1:
-            log.warning("Dropped a %r message: %s (%d so far).", type, why, self.undelivered)
+            log.exception("on_progress raised.")
 
 
-def _require_type(type: object) -> None:
-    if not isinstance(type, str):
-        raise TypeError(f'A message\'s type is a string, as in bus.on("resize"), not {type!r}.')
+class SyncBus:
+    def __init__(self, bus: Bus) -> None:
+        self.send = blocking(bus._end, bus.send)
+        self.broadcast = blocking(bus._end, bus.broadcast)
+        self.request = blocking(bus._end, bus.request)
+        self.gather = blocking(bus._end, bus.gather)
 
 
-def _log_failure(message: Message) -> None:
-    log.exception("The handler of a %r message raised.", message.type)
+def _too_late(type: str, to: int, timeout: float | None) -> TimeoutError:
+    return TimeoutError(
+        f"No reply or progress for {type!r} came from {name_of(to)} in {timeout:g} s."
+    )
+
+
+def _require_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is a whole number from 1 up, not {value!r}.")

@@ -1,33 +1,80 @@
-"""Messages on the wire: one line of JSON each, `[peer, type, data]`.
+"""What crosses the bus: one line of JSON each, `[op, peer, id, type, data]`.
 
-On the way to the primary the peer is the destination. On the way from it, it is the sender.
+On the way to the hub, the peer is the destination. On the way from it, it is the sender.
+An id other than 0 means that the sender waits for an answer.
 """
 
 import math
-from typing import Any
+from typing import Any, Final
 
 import orjson
 
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
+# Peers. Worker ids start at 1.
+PRIMARY: Final = 0
+ANY: Final = -1
+EVERY_WORKER: Final = -2
+HUB: Final = -3
+ELSEWHERE: Final = 2**31 - 1  # The sender of what other clusters broadcast.
+
+# Ops that reach a handler.
+MESSAGE: Final = 0
+BROADCAST: Final = 1
+JOB: Final = 2  # A message to ANY, once the hub has chosen.
+# Ops about one request or call.
+REPLY: Final = 3
+FAIL: Final = 4  # The type names the error. The data is its arguments.
+PROGRESS: Final = 5
+CANCEL: Final = 6  # It also gives up a lock.
+LEASE: Final = 7  # Until when a lock is certain to be held, on the monotonic clock.
+# Flow control: see credit.py.
+MARK: Final = 8
+CREDIT: Final = 9
+# Ops between an end and the hub.
+CALL: Final = 10  # On the shared state.
+MEMBER: Final = 11  # The peer's state is now the type.
+HANDLES: Final = 12  # The data is the handler's concurrency.
+TAKEN: Final = 13  # A message that the hub did not count has taken one of those slots.
+DONE: Final = 14  # A slot is free. For a job, the data is its sender.
+
 Envelope = list[Any]
 
+_dumps, _loads, _NEWLINE = orjson.dumps, orjson.loads, orjson.OPT_APPEND_NEWLINE
 
-def encode(peer: int, type: str, data: object) -> bytes:
-    envelope = [peer, type, data]
+
+def encode(op: int, peer: int, id: int, type: str, data: object) -> bytes:
+    """For what comes from users: it refuses what would not arrive as it was sent."""
+    if type.__class__ is not str:
+        require_type(type)
+    envelope = [op, peer, id, type, data]
     try:
-        line = orjson.dumps(envelope, option=orjson.OPT_APPEND_NEWLINE)
+        line = _dumps(envelope, None, _NEWLINE)
     except TypeError as error:
-        raise TypeError(f"The data of a {type!r} message is not JSON: {error}.") from None
+        why = "it is nested too deeply, or in itself" if "Recursion" in str(error) else error
+        raise TypeError(f"The data for {type!r} is not JSON: {why}.") from None
     if len(line) > MAX_MESSAGE_BYTES:
         raise ValueError(
-            f"A {type!r} message of {len(line):,} bytes is over the limit of "
+            f"The data for {type!r} is {len(line):,} bytes, over the limit of "
             f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or send the path of a file."
         )
     # orjson turns NaN, dates and more into something else. A round trip is the quickest test.
-    if orjson.loads(line) != envelope:
-        require_json(data, f"The data of a {type!r} message")
+    if data.__class__ not in _EXACT and _loads(line) != envelope:
+        require_json(data, f"The data for {type!r}")
     return line
+
+
+_EXACT = frozenset({str, int, bool, type(None)})
+
+
+def pack(envelope: Envelope) -> bytes:
+    """For our own envelopes, and those that their sender has checked."""
+    return _dumps(envelope, None, _NEWLINE)
+
+
+def require_type(type: object) -> None:
+    if not isinstance(type, str):
+        raise TypeError(f'A message\'s type is a string, as in bus.on("resize"), not {type!r}.')
 
 
 def require_json(value: object, what: str) -> None:
@@ -47,9 +94,9 @@ def require_json(value: object, what: str) -> None:
         raise TypeError(f"{what} is not JSON: it holds a {type(value).__name__}.")
 
 
-def relay(sender: int, envelope: Envelope) -> bytes:
-    """The line that passes a received message on. Its sender has checked it."""
-    return orjson.dumps([sender, envelope[1], envelope[2]], option=orjson.OPT_APPEND_NEWLINE)
+def name_of(peer: int) -> str:
+    names = {PRIMARY: "the primary", HUB: "the primary", ANY: "any worker"}
+    return "the workers" if peer == EVERY_WORKER else names.get(peer, f"worker {peer}")
 
 
 class Decoder:
@@ -63,5 +110,5 @@ class Decoder:
             return []
         lines = b"".join([b"[", *self._partial, data[:end].replace(b"\n", b","), b"]"])
         self._partial = [data[end + 1 :]]
-        envelopes: list[Envelope] = orjson.loads(lines)  # All of them in one call.
+        envelopes: list[Envelope] = _loads(lines)  # All of them in one call.
         return envelopes

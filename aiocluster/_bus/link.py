@@ -1,98 +1,130 @@
-"""One end of the bus channel between the primary and a worker."""
+"""What joins an end of the bus to the hub: a socket, or in the same process a plain call."""
 
 import asyncio
-import contextlib
 import socket
 from collections.abc import Callable
+from typing import Protocol
 
-from .._errors import BusFullError
+import orjson
+
 from .._os.descriptors import private
-from .codec import Decoder, Envelope
+from .codec import Decoder, Envelope, pack
 
-HIGH_WATER = 1024 * 1024  # Unsent bytes at which senders wait.
-FULL_TIMEOUT = 5.0
 _READ_BYTES = 64 * 1024
+_WRITE_BYTES = 64 * 1024  # Written without waiting for the turn to end, so the peer can start.
+
+Receive = Callable[[list[Envelope]], None]
+
+
+class Wire(Protocol):
+    @property
+    def unsent(self) -> bytes | bytearray: ...
+
+    def write(self, line: bytes) -> None: ...
+
+    def put(self, envelope: Envelope) -> None: ...
+
+    def read(self) -> None:
+        """Take in what has arrived, without waiting for the loop to notice it."""
+
+    def close(self) -> None: ...
+
+
+class Loopback:
+    unsent = b""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+
+    def write(self, line: bytes) -> None:
+        self._receive([orjson.loads(line)])
+
+    def put(self, envelope: Envelope) -> None:
+        self._receive([envelope])
+
+    def read(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class Link:
-    """Lines written in one turn of the loop leave in one system call."""
+    """A turn's first line leaves at once, for latency. The rest leave together, for throughput."""
 
     def __init__(
-        self, sock: socket.socket, peer: str, on_messages: Callable[[list[Envelope]], None]
+        self, sock: socket.socket, receive: Receive, on_end: Callable[[], None] = lambda: None
     ) -> None:
         self.unsent = bytearray()
-        self.closed = False
         self._sock = private(sock)
-        self._peer = peer
-        self._on_messages = on_messages
+        self._receive = receive
+        self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder()
-        self._progress = asyncio.Event()
-        self._waiting_to_write = False
+        self._closed = self._corked = self._blocked = False
         sock.setblocking(False)
+        self.listen()
 
-    def resume_reading(self) -> None:
-        if not self.closed:
+    def listen(self) -> None:
+        """What is read from now on is handled in the current context."""
+        if not self._closed:
             self._loop.add_reader(self._sock.fileno(), self._read)
 
-    def pause_reading(self) -> None:
-        if not self.closed:
-            self._loop.remove_reader(self._sock.fileno())
-
     def write(self, line: bytes) -> None:
-        if not self.closed:
-            if not self.unsent:
-                self._loop.call_soon(self._flush)
-            self.unsent += line
+        unsent = self.unsent
+        unsent += line
+        if not self._corked:
+            self._corked = True
+            self._send()
+            self._loop.call_soon(self._uncork)
+        elif len(unsent) >= _WRITE_BYTES and not self._blocked:
+            self._send()
 
-    async def wait_below(self, size: int = HIGH_WATER) -> None:
-        while len(self.unsent) >= size:
-            self._progress.clear()
-            try:
-                async with asyncio.timeout(FULL_TIMEOUT):
-                    await self._progress.wait()
-            except TimeoutError:
-                raise BusFullError(
-                    f"{self._peer} has taken no message for {FULL_TIMEOUT:g} s. "
-                    "Its event loop is blocked, or its handlers cannot keep up."
-                ) from None
+    def put(self, envelope: Envelope) -> None:
+        self.write(pack(envelope))
 
-    def close(self, *, read_rest: bool = False) -> None:
-        while read_rest and not self.closed and self._read():
-            pass
-        if not self.closed:
-            self.closed = True
+    def read(self) -> None:
+        for _ in range(64):  # More than the kernel holds, and a limit if the peer keeps writing.
+            if not self._read():
+                return
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
             self._loop.remove_reader(self._sock.fileno())
             self._loop.remove_writer(self._sock.fileno())
             self._sock.close()
             self.unsent.clear()
-            self._progress.set()
+            self._on_end()
 
     def _read(self) -> bool:
         try:
             data = self._sock.recv(_READ_BYTES)
         except BlockingIOError:
             return False
-        except ConnectionError:
+        except OSError:
             data = b""
         if not data:
             self.close()
-        elif messages := self._decoder.feed(data):
-            self._on_messages(messages)
+        elif envelopes := self._decoder.feed(data):
+            self._receive(envelopes)
         return bool(data)
 
-    def _flush(self) -> None:
-        if self.closed:
-            return
+    def _uncork(self) -> None:
+        self._corked = False
+        if self.unsent:
+            self._send()
+
+    def _send(self) -> None:
         try:
-            with contextlib.suppress(BlockingIOError):
-                del self.unsent[: self._sock.send(self.unsent)]
-                self._progress.set()
-        except ConnectionError:  # What the peer sent before it went is still to be read.
+            del self.unsent[: self._sock.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # The peer has gone. What it sent before that is still to be read.
             self.unsent.clear()
-            self._progress.set()
-        if self.unsent and not self._waiting_to_write:
-            self._loop.add_writer(self._sock.fileno(), self._flush)
-        elif self._waiting_to_write and not self.unsent:
-            self._loop.remove_writer(self._sock.fileno())
-        self._waiting_to_write = bool(self.unsent)
+        if bool(self.unsent) != self._blocked and not self._closed:
+            self._blocked = not self._blocked
+            if self._blocked:
+                self._loop.add_writer(self._sock.fileno(), self._send)
+            else:
+                self._loop.remove_writer(self._sock.fileno())

@@ -1,6 +1,7 @@
 """The frames of a control channel, and their encoding. A docstring names any descriptors."""
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,9 +81,10 @@ class Failed(Frame):
 
 @dataclass(frozen=True)
 class Notice(Frame):
-    """A warning that the primary gives once for each generation. A worker sends it too."""
+    """What the primary logs once for each generation. A worker sends it too."""
 
     text: str
+    level: int = logging.WARNING
 
 
 # From the primary to a worker
@@ -104,7 +106,24 @@ class Drain(Frame):
     stopping: bool
 
 
+@dataclass(frozen=True)
+class RunOnce(Frame):
+    """The answer to AskOnce: run the jobs, or go on because they have been run."""
+
+    run: bool
+
+
 # From a worker
+
+
+@dataclass(frozen=True)
+class AskOnce(Frame):
+    pass
+
+
+@dataclass(frozen=True)
+class OnceDone(Frame):
+    pass
 
 
 @dataclass(frozen=True)

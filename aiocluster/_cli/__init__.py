@@ -1,12 +1,21 @@
 """The `aiocluster` command."""
 
 import argparse
+import json
 import os
 import sys
 from typing import Any, NoReturn
 
 from .._errors import ClusterError, SettingsError, exiting_on_error
-from .._settings import DECLARED, flag, parse_worker_count, read_settings, unknown_setting, variable
+from .._settings import (
+    DECLARED,
+    flag,
+    parse_setting,
+    parse_worker_count,
+    read_settings,
+    unknown_setting,
+    variable,
+)
 
 _CONTROL_COMMANDS = {
     "status": "show the workers",
@@ -14,6 +23,8 @@ _CONTROL_COMMANDS = {
     "restart": "replace the workers, on the code that is serving",
     "scale": "change the number of workers",
     "stop": "finish the work in flight, and exit",
+    "send": "send a message to every worker, or to one",
+    "gather": "ask every worker, and print the replies as JSON",
 }
 _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
     "bind": {"action": "append", "metavar": "ADDRESS"},
@@ -64,6 +75,8 @@ def _control(options: argparse.Namespace) -> NoReturn:
     request = {"command": options.command}
     if options.command == "scale":
         request["workers"] = parse_worker_count(options.workers)
+    elif options.command in ("send", "gather"):
+        request |= _message(options)
     name, path = options.name, options.control
     if name is None and path is None:  # The same variables that configured the cluster.
         settings = read_settings({})
@@ -75,6 +88,24 @@ def _control(options: argparse.Namespace) -> NoReturn:
         sys.exit(130)
     except (OSError, ValueError) as error:
         raise ClusterError(f"Cannot talk to the cluster: {error}.") from None
+
+
+def _message(options: argparse.Namespace) -> dict[str, Any]:
+    from .._bus.codec import ANY, PRIMARY
+
+    try:
+        message = {"type": options.type, "data": json.loads(options.data)}
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"""The data is not JSON: {error}. Write text as '"text"'.""") from None
+    if options.command == "gather":
+        return message | {"timeout": parse_setting("ready_timeout", options.timeout, "--timeout")}
+    if (to := options.to.strip().lower()).isdecimal():
+        return message | {"to": int(to)}
+    if to not in (words := {"all": None, "any": ANY, "primary": PRIMARY}):
+        raise SettingsError(
+            f"--to cannot be {options.to!r}: give a worker's id, all, any or primary."
+        )
+    return message | {"to": words[to]}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,6 +127,13 @@ def _parser() -> argparse.ArgumentParser:
         which.add_argument("--control", metavar="PATH", help="the cluster's control socket")
         if name == "status":
             command.add_argument("--json", action="store_true", help="print JSON, not a table")
+        if name in ("send", "gather"):
+            command.add_argument("type", metavar="TYPE")
+            command.add_argument("data", metavar="JSON", nargs="?", default="null")
+        if name == "send":
+            command.add_argument("--to", default="all", help="a worker's id, all, any or primary")
+        if name == "gather":
+            command.add_argument("--timeout", default="30s", help="for each reply; by default 30s")
         if name == "scale":
             command.add_argument("workers", metavar="N")
     return parser

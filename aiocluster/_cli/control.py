@@ -34,6 +34,11 @@ def run_command(request: dict[str, Any], name: str | None, path: str | None, as_
                     case {"error": text, "code": int(code)}:
                         print(f"aiocluster: {text}", file=sys.stderr)
                         return code
+                    case {"result": {"replies": replies, "errors": errors}}:
+                        print(json.dumps(replies, indent=2))
+                        for worker, text in errors.items():
+                            print(f"aiocluster: Worker {worker}: {text}", file=sys.stderr)
+                        return 1 if errors else 0
                     case {"result": dict(status)}:
                         print(json.dumps(status, indent=2) if as_json else _table(status))
                         return 0

@@ -72,6 +72,14 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Clock:
+    """Stop a starting worker's ready_timeout, or start it afresh."""
+
+    worker: int
+    running: bool
+
+
+@dataclass(frozen=True)
 class Exited:
     """`failure` describes the exit. It counts only if the worker was not draining."""
 
@@ -85,4 +93,4 @@ class Tick:
 
 
 Request = Load | Replace | Recycle | Scale | Remove | Stop | Abort
-Event = Request | Loaded | TemplateExited | Ready | Exited | Tick
+Event = Request | Loaded | TemplateExited | Ready | Clock | Exited | Tick

@@ -121,6 +121,10 @@ class Fleet:
         if worker.state is State.STANDBY:
             worker.deadline = math.inf
 
+    def set_clock(self, worker: Worker, *, running: bool) -> None:
+        if worker.state is State.STARTING:
+            worker.deadline = self.now + self._settings.ready_timeout if running else math.inf
+
     def promote(self, worker: Worker) -> None:
         worker.take(Step.PROMOTE)
         worker.serving_since = self.now

@@ -99,6 +99,8 @@ class Supervisor:
                     self._end_rollout(failure)
             case events.Ready(id):
                 fleet.ready(fleet.workers[id])
+            case events.Clock(id, running):
+                fleet.set_clock(fleet.workers[id], running=running)
             case events.Exited(id, failure):
                 worker = fleet.workers.pop(id)
                 if worker.state is not State.DRAINING:

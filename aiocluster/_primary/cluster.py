@@ -12,7 +12,8 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar, overload
 
 from .._bus.bus import Bus
-from .._bus.router import Router
+from .._bus.end import End
+from .._bus.state import State
 from .._core import events
 from .._core.supervisor import STOPPED
 from .._errors import ClusterError, Failure, ReloadError, SettingsError, StartError
@@ -21,12 +22,12 @@ from .._log import configure_logging, count, log
 from .._os import cpus
 from .._os.listeners import spell
 from .._settings import Settings, parse_worker_count
+from .._subscription import Subscription
 from . import signals, status
 from .commands import run_command
 from .control import ControlSocket
 from .origin import Origin
 from .primary import Primary
-from .subscription import Subscription
 from .worker import Worker
 
 E = TypeVar("E", bound=Event)
@@ -47,7 +48,9 @@ class Cluster:
         self._settings = settings
         self._origin = origin
         self._has_control = control
-        self._router = Router()
+        end = End("The cluster is not running, so its bus and its state cannot be used.")
+        self.bus = Bus(end)  # The primary's end. Handlers can be added before the start.
+        self.state = State(end)
         self._subscriptions: dict[Subscription[Any], tuple[type[Event], ...]] = {}
         self._started: Primary | None = None
         self._used = self._interrupted = False
@@ -71,11 +74,6 @@ class Cluster:
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
-
-    @property
-    def bus(self) -> Bus:
-        """The primary's end of the message bus."""
-        return self._router
 
     @property
     def addresses(self) -> list[str]:
@@ -186,7 +184,7 @@ class Cluster:
         self._used = True
         settings, origin = self._settings, self._origin
         workers = settings.workers or cpus.default_workers()
-        primary = Primary(settings, workers, origin, self._router, self._publish)
+        primary = Primary(settings, workers, origin, self.bus, self._publish)
         control = None
         if self._has_control:
             path = settings.control if isinstance(settings.control, str) else None
@@ -195,6 +193,7 @@ class Cluster:
                     path, settings.name, origin.directory, partial(run_command, self)
                 )
             except ClusterError:
+                self._started, self._end = primary, asyncio.create_task(self._see_end(None, None))
                 primary.report(events.Stop())
                 raise
         self._started = primary
@@ -213,8 +212,13 @@ class Cluster:
     async def _see_start(self, answer: asyncio.Future[Failure | None]) -> Failure | None:
         primary = self._primary
         with self.events(ReloadFinished) as reloads:
-            failure = await answer
-            if failure and self._settings.watch and not primary.supervisor.stopping:
+            unreachable = await primary.switchboard.connected()
+            failure = Failure(str(unreachable)) if unreachable else await answer
+            if (
+                failure
+                and self._settings.watch
+                and not (unreachable or primary.supervisor.stopping)
+            ):
                 log.error("%s\nWaiting for the code to change.", failure)
                 failure = None if await anext(reloads, None) else STOPPED
         if failure:
@@ -236,6 +240,7 @@ class Cluster:
                 subscription._close()
             if control is not None:
                 await control.close()
+            await self._primary.switchboard.close()
         if watcher is not None:
             await watcher
 
@@ -287,7 +292,7 @@ class Cluster:
     def _ask_to_stop(self, announcement: str) -> None:
         primary = self._primary
         if not primary.supervisor.stopping:
-            if busy := sum(map(status.in_flight, primary.workers.values())):
+            if busy := sum(worker._in_flight() for worker in primary.workers.values()):
                 timeout = self._settings.stop_timeout
                 announcement += f": waiting up to {timeout:g} s for {count(busy, 'request')}"
             log.info("%s.", announcement)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import assert_never
 
-from .._bus.router import Router
+from .._bus.bus import Bus
 from .._channel.scoreboard import Scoreboard
 from .._core import actions, events
 from .._core.supervisor import Supervisor
@@ -19,6 +19,7 @@ from .._log import log
 from .._os.listeners import Listeners
 from .._settings import Settings
 from .origin import Origin
+from .switchboard import Switchboard
 from .template import Template
 from .worker import Worker
 
@@ -32,13 +33,13 @@ class Primary:
         settings: Settings,
         workers: int,
         origin: Origin,
-        router: Router,
+        bus: Bus,
         publish: Callable[[Event], None],
     ) -> None:
         self.listeners = Listeners(settings.addresses, settings.socket_mode)
         self.scoreboard = Scoreboard()
         self.supervisor = Supervisor(settings, workers)
-        self.router = router
+        self.bus = bus
         self.publish = publish
         self.workers: dict[int, Worker] = {}
         self.templates: dict[int, Template] = {}
@@ -52,7 +53,9 @@ class Primary:
         self._timer: asyncio.TimerHandle | None = None
         self._tickets = count(1)
         self._answers: dict[int, asyncio.Future[Failure | None]] = {}
-        router._on_overflow = self._on_bus_overflow
+        self.switchboard = Switchboard(
+            settings, bus._end, lambda id: self.workers[id]._in_flight(), self._on_missed
+        )
 
     @property
     def serving(self) -> list[Worker]:
@@ -157,7 +160,6 @@ class Primary:
             case actions.Finish():
                 self.listeners.remove_files()
                 self.scoreboard.close()
-                self.router._on_overflow = None
                 self.finished.set()
             case _:
                 assert_never(action)
@@ -187,6 +189,7 @@ class Primary:
     def _tidy_up(self, event: events.Event) -> None:
         if self.supervisor.stopping:
             self.listeners.close()  # New clients are refused, and do not wait in vain.
+            self.switchboard.hub.jobs.stop()
         if isinstance(event, events.Exited | events.TemplateExited):
             in_use = {worker.generation for worker in self.workers.values()}
             for generation, template in list(self.templates.items()):
@@ -203,8 +206,7 @@ class Primary:
         if worker := self.workers.get(id):
             worker._on_exit(status)
 
-    def _on_bus_overflow(self, id: int) -> None:
+    def _on_missed(self, id: int) -> None:
         worker = self.workers[id]
-        if worker.state == "serving" and not worker._missed_messages:
-            worker._missed_messages = True
-            self.recycle(worker, "it fell so far behind on the bus that it missed messages")
+        self.notify(f"Worker {id} has missed messages on the bus, so its caches may be stale.")
+        self.recycle(worker, "missed messages")

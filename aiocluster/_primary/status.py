@@ -4,7 +4,7 @@ import asyncio
 import os
 from typing import Any
 
-from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
+from .._channel.scoreboard import CONNECTIONS, ENDED
 from .._os import memory
 from .._os.listeners import spell
 from .primary import Primary
@@ -25,12 +25,6 @@ def snapshot(primary: Primary) -> dict[str, Any]:
     }
 
 
-def in_flight(worker: Worker) -> int:
-    counters = worker._counters()
-    ended = counters[ENDED]  # First, so that a request between the two reads cannot count as -1.
-    return counters[BEGUN] - ended
-
-
 def _row(worker: Worker) -> dict[str, Any]:
     return {
         "id": worker.id,
@@ -40,7 +34,7 @@ def _row(worker: Worker) -> dict[str, Any]:
         "state": worker.state,
         "uptime": round(asyncio.get_running_loop().time() - worker._born, 3),
         "connections": worker._counters()[CONNECTIONS],
-        "in_flight": in_flight(worker),
+        "in_flight": worker._in_flight(),
         "requests": worker._counters()[ENDED],
         "memory": memory.own_memory(worker.pid),
     }

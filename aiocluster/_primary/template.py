@@ -16,6 +16,7 @@ from .._log import log
 from .._os import processes
 from .._os.descriptors import private
 from .._settings import DECLARED, Settings
+from .once import Once
 from .origin import Origin
 
 
@@ -28,12 +29,13 @@ class Template:
         scoreboard: Scoreboard,
         report: Callable[[events.Event], None],
         on_reaped: Callable[[int, int], None],
-        notify: Callable[[str], None],
+        notify: Callable[[str, int], None],
     ) -> None:
         self.generation = generation
         self.alive = False
         self.hazard = origin.hazard
         self.notices: list[str] = []
+        self.once = Once()
         self._notify = notify
         self._origin = origin
         self._settings = settings
@@ -57,10 +59,10 @@ class Template:
 
         self._channel.send(order, ends, then=close_ends)
 
-    def notice(self, text: str) -> None:
+    def notice(self, text: str, level: int) -> None:
         if text not in self.notices:
             self.notices.append(text)
-            self._notify(text)
+            self._notify(text, level)
 
     def end(self, *, kill: bool) -> None:
         self._ending = True
@@ -115,8 +117,8 @@ class Template:
                 self.hazard, self._launch_again = reason, True
             case frames.Failed(summary, traceback):
                 self._failure = Failure(summary, traceback)
-            case frames.Notice(text):
-                self.notice(text)
+            case frames.Notice(text, level):
+                self.notice(text, level)
             case frames.Reaped(worker, status):
                 self._on_reaped(worker, status)
 

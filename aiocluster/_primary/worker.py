@@ -9,11 +9,13 @@ import os
 import signal
 import socket
 from collections import deque
+from collections.abc import Callable
 from io import FileIO
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from .._bus.bus import DEFAULT_TIMEOUT
 from .._channel import control, frames
-from .._channel.scoreboard import Slot
+from .._channel.scoreboard import BEGUN, ENDED, Slot
 from .._core import events
 from .._errors import ClusterError, Failure, WorkerGoneError
 from .._events import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted
@@ -52,7 +54,7 @@ class Worker:
         self._pidfd: FileIO | None = None
         self._failure: Failure | None = None
         self._reason: str | None = None  # Why we asked it to end.
-        self._has_served = self._killed = self._dead = self._missed_messages = False
+        self._has_served = self._killed = self._dead = False
         self._wants_removal = False
         self._quiet = asyncio.Event()  # It will begin no more requests on idle connections.
         self._incoming: deque[Move] = deque()  # Batches that it has yet to answer for.
@@ -62,7 +64,7 @@ class Worker:
             self._slot = primary.scoreboard.claim()
             on_error.pop_all()
         self._channel = control.Channel(ends[0], self._on_frame, self._on_channel_end)
-        primary.router._attach(id, ends[2])
+        primary.switchboard.attach(id, ends[2])
         template.fork(frames.Fork(id, index, self._slot), [ends[1], ends[3]])
 
     def __repr__(self) -> str:
@@ -70,7 +72,19 @@ class Worker:
 
     async def send(self, type: str, data: object = None) -> None:
         """Send this worker a message on the bus."""
-        await self._primary.router.send(type, data, to=self.id)
+        await self._primary.bus.send(type, data, to=self.id)
+
+    async def request(
+        self,
+        type: str,
+        data: object = None,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        on_progress: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Send this worker a message, and return what its handler does."""
+        bus = self._primary.bus
+        return await bus.request(type, data, to=self.id, timeout=timeout, on_progress=on_progress)
 
     async def restart(self) -> None:
         """Replace it with a new worker on the same code. It drains once that one is ready."""
@@ -97,6 +111,13 @@ class Worker:
     def _counters(self) -> Slot:
         return self._primary.scoreboard[self._slot]
 
+    def _in_flight(self) -> int:
+        counters = self._counters()
+        ended = counters[
+            ENDED
+        ]  # First, so that a request between the two reads cannot count as -1.
+        return counters[BEGUN] - ended
+
     def _ask_for_removal(self) -> asyncio.Future[Failure | None]:
         return self._primary.ask(lambda ticket: events.Remove(ticket, self.id))
 
@@ -112,7 +133,7 @@ class Worker:
     # What the supervisor decides
 
     def _serve(self, listeners: list[socket.socket]) -> None:
-        self.state = "serving"
+        self._become("serving")
         self._has_served = True
         self._channel.send(frames.Serve(), listeners)
         log.debug("Worker %d (pid %d) is ready.", self.id, self.pid)
@@ -125,16 +146,22 @@ class Worker:
         self._channel.send(frames.Reindex(index))
 
     def _drain(self, reason: str, timeout: float, *, stopping: bool) -> None:
-        self._channel.send(frames.Drain(timeout, stopping))
         if self.state != "draining":
-            self.state, self._reason = "draining", reason
+            self._reason = reason
+            self._become("draining")  # First, so that no job is dealt to it after it has heard.
             if self.pid:
                 self._primary.publish(WorkerDraining(self, reason))
+        self._channel.send(frames.Drain(timeout, stopping))
+
+    def _become(self, state: Literal["serving", "draining"]) -> None:
+        self.state = state
+        self._primary.switchboard.hub.set_state(self.id, state)
 
     def _kill(self, reason: str) -> None:
         if self._has_served:
             log.warning("Killing worker %d (pid %d): %s.", self.id, self.pid, reason)
-        self.state, self._reason, self._killed = "draining", reason, True
+        self._reason, self._killed = reason, True
+        self._become("draining")
         if self.pid:
             self._sigkill()
         else:  # Its template has not got to it, and may never. Without us, it would leave at once.
@@ -163,8 +190,12 @@ class Worker:
                 self._primary.recycle(self, reason)
             case frames.RemoveMe():
                 self._remove_at_its_own_request()
-            case frames.Notice(text):
-                self._template.notice(text)
+            case frames.Notice(text, level):
+                self._template.notice(text, level)
+            case frames.AskOnce():
+                self._template.once.ask(self)
+            case frames.OnceDone():
+                self._template.once.finish()
             case frames.Draining():
                 self._quiet.set()
             case frames.Move():
@@ -197,7 +228,7 @@ class Worker:
         self._stop_watching()
         if self.pid and status is None:  # Or else its template has done this.
             processes.kill_group(self.pid)
-        self._primary.router._detach(self.id)
+        self._primary.switchboard.hub.detach(self.id)
         self._primary.scoreboard.release(self._slot)
         self.state = "exited"
         self._quiet.set()
@@ -215,3 +246,4 @@ class Worker:
         when = "" if self._has_served else " before it was ready"
         failure = self._failure or Failure(f"Worker {self.id} {ending}{when}.")
         self._primary.forget(self, failure, clean=clean)
+        self._template.once.leave(self)

@@ -1,6 +1,7 @@
 """serve(): joins a primary to a way of making templates."""
 
 import asyncio
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -91,6 +92,8 @@ def _make_cluster(
     for path in settings.watch if isinstance(settings.watch, list) else ():
         if not os.path.exists(path):
             raise SettingsError(f"Cannot watch {path!r}, which does not exist.")
+    if settings.redis and not importlib.util.find_spec("redis"):
+        raise SettingsError('redis= needs the extra: in the clone, pip install ".[redis]".')
     control = blocking if settings.control is None else bool(settings.control)
     return Cluster(settings, origin, control=control)
 

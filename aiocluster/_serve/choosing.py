@@ -86,7 +86,7 @@ def _import_string_of(lifespan: Any) -> str:
 
 def _check_decorators_reach(app: str) -> None:
     """Workers that import the app never run the calling script, unless it is the app."""
-    from .._bus.worker import bus
+    from .._bus.worker import end
 
     module, _ = split_import_string(app)
     script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", ""))
@@ -94,7 +94,8 @@ def _check_decorators_reach(app: str) -> None:
         is_the_script = script == os.path.realpath(module)
     else:
         is_the_script = script.endswith(f"/{module.replace('.', '/')}.py")
-    for function in (*hooks.lifespans, *bus._handlers.values()):
+    handlers = (handler.function for handler in end.inbox.handlers.values())
+    for function in (*hooks.lifespans, *hooks.once_jobs, *hooks.singletons.values(), *handlers):
         if getattr(function, "__module__", None) == "__main__" and not is_the_script:
             raise SettingsError(
                 f"{function.__qualname__} is registered in the calling script, which workers that "

@@ -1,6 +1,7 @@
 """Every setting, declared once. Its keyword, flag and variable all come from here."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -79,12 +80,23 @@ class Settings:
     max_age: float | None = _setting(
         None, unless(_OFF, positive_seconds), "Replace a worker after this many seconds."
     )
+    state_limit: int = _setting(
+        512 * 2**20, values.size, "The most memory that the shared state may take."
+    )
+    redis: str | None = _setting(
+        None, values.redis_url, "Share state, locks and broadcasts between hosts through this URL."
+    )
+    offload_workers: int = _setting(
+        2, integer(1, 256), "The most helper processes that each worker starts for offload()."
+    )
     watch: bool | str | Sequence[str] | None = _setting(
         None,
         values.switch_or_paths,
         "Reload when Python files change: in the app's directory, or under these paths.",
     )
-    name: str | None = _setting(None, values.name, "What the control commands can call it.")
+    name: str | None = _setting(
+        None, values.name, "What commands call it by, and what prefixes its keys in Redis."
+    )
     control: bool | str | None = _setting(
         None, values.switch_or_path, "The path of the control socket, or false for none."
     )
@@ -130,14 +142,21 @@ def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str
         )
     if explicit.keys() & {"host", "port"}:
         ambient.pop("bind", None)
-    return Settings(**ambient | explicit)
+    settings = Settings(**ambient | explicit)
+    if settings.redis and not settings.name:
+        raise SettingsError(
+            f"{spell('redis')} needs {spell('name')}, which prefixes every key. "
+            "Give the same one to each cluster that should share state."
+        )
+    return settings
 
 
 def parse_setting(name: str, value: object, source: str) -> Any:
     try:
         return DECLARED[name].metadata["parse"](value)
     except ValueError as error:
-        raise SettingsError(f"{source} cannot be {value!r}: give {error}.") from None
+        shown = re.sub(r"(?<=:)[^:/@]+(?=@)", "***", repr(value))  # A URL's password.
+        raise SettingsError(f"{source} cannot be {shown}: give {error}.") from None
 
 
 def parse_worker_count(value: object) -> int:

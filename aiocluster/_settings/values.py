@@ -95,6 +95,12 @@ def name(value: object) -> str:
     return text
 
 
+def redis_url(value: object) -> str:
+    if not re.match("(rediss?|unix)://", text := str(value).strip()):
+        raise ValueError("a URL that starts with redis://, rediss:// or unix://")
+    return text
+
+
 def switch_or_path(value: object) -> bool | str:
     if not _word(value):
         raise ValueError("a path, or true or false")

@@ -12,9 +12,8 @@ from typing import NoReturn
 
 from .. import _role
 from .._channel import frames
-from .._os import processes
+from .._os import inheritance, processes
 from .._worker.process import disown_finalizers
-from . import safety
 from .bytecode import distrust_older_bytecode
 from .loading import Given, Script
 from .template import Template
@@ -50,7 +49,7 @@ def run_forked(
     processes.leave_signals_to_primary()
     _role.supervised = True
     asyncio._set_running_loop(None)
-    safety.cut_off_caller(connections=not keep_connections, spare=channel.fileno())
+    inheritance.cut_off_parent(connections=not keep_connections, spare=channel.fileno())
     gc.freeze()  # Nothing of the caller's is ever finalised here.
     disown_finalizers()
     if not caller_is_app:

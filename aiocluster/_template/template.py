@@ -18,7 +18,7 @@ from .. import _role
 from .._channel import control, frames
 from .._channel.scoreboard import DRAINING, Scoreboard, Slot
 from .._errors import Failure
-from .._os import processes
+from .._os import inheritance, processes
 from .._os.descriptors import private, raise_descriptor_limit
 from .._settings import DECLARED, Settings
 from .._worker import hooks, kinds
@@ -98,7 +98,8 @@ class Template:
     def _resolve(self, target: Any, lifespan: Any, kwargs: dict[str, Any] | None) -> App:
         if isinstance(target, str):
             target = import_object(target)
-            kinds.kind_of(target, self._settings.interface, kwargs)  # It may name None.
+            if self._settings.addresses:  # Only workers for the bus alone may have None.
+                kinds.kind_of(target, self._settings.interface, kwargs)
         if target is not None:
             kinds.import_engine(kinds.kind_of(target, self._settings.interface, kwargs))
         if isinstance(lifespan, str):
@@ -121,7 +122,7 @@ class Template:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the app ignores it, we could not reap.
         processes.leave_signals_to_primary()
         self._held = processes.hold(self._lifeline.fileno())
-        self._read_files = safety.files_being_read()
+        self._read_files = inheritance.files_being_read()
         gc.freeze()  # Or collections in the workers would copy every page that they share.
         _tell(self._channel, frames.Loaded())
         self._poll.register(self._channel, select.POLLIN)
@@ -165,7 +166,7 @@ class Template:
         for child in self._children.values():
             child.pidfd.close()
         worker.begin(birth, lifeline)
-        safety.reopen(self._read_files)
+        inheritance.reopen(self._read_files)
         if app is None:
             self._load(birth.control, partial(worker.run, birth))
         worker.run(birth, app)

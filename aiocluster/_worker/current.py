@@ -45,6 +45,7 @@ def current_worker() -> CurrentWorker:
     if current is None:
         raise NotInClusterError(
             "current_worker() works only in a running worker: in a handler, a factory or a "
-            "lifespan. Code at import time runs before there is one."
+            "lifespan. Code at import time runs before there is one. "
+            "In unit tests, use aiocluster.testing.local()."
         )
     return current

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Collection
+from typing import Any
 
 from .._engines.base import Activity, Connection, Host
 from .._log import count, log
@@ -25,7 +26,7 @@ _NOUNS = {
 
 
 class Drain:
-    def __init__(self, host: Host, tasks: Collection[asyncio.Task[None]]) -> None:
+    def __init__(self, host: Host, tasks: Collection[asyncio.Future[Any]]) -> None:
         """`tasks` is a live view of the work in flight that belongs to no connection."""
         self._host = host
         self._tasks = tasks
@@ -42,6 +43,10 @@ class Drain:
         if stopping:
             self._host.closing = True
             self._idle_close_at = min(self._idle_close_at, self._elapsed() + IDLE_GRACE)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._elapsed() >= self._timeout
 
     async def run(self) -> None:
         reported = False

@@ -6,18 +6,18 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 import threading
 import weakref
 from io import FileIO
 from typing import Any, NoReturn
 
-from .._bus.worker import bus
+from .._bus.worker import end
 from .._channel import control, frames
 from .._engines.wire import Loop
 from .._log import log
-from .._os import processes
+from .._os import inheritance, processes
 from .._os.descriptors import private
+from . import offloading
 from .runtime import App, Birth, Runtime
 
 _DEFAULT_GC_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and after it.
@@ -38,8 +38,7 @@ def begin(birth: Birth, lifeline: int) -> None:
     with processes.watch(os.getpid()) as pidfd, contextlib.suppress(ConnectionError):
         control.send(birth.control, frames.Hello(os.getpid()), [pidfd])
     disown_finalizers()
-    if "numpy.random" in sys.modules:  # Unlike `random`, it does not reseed itself in a fork.
-        sys.modules["numpy.random"].seed()
+    inheritance.reseed()
     pid = os.getpid()
     os.register_at_fork(after_in_child=lambda: _leave_worker_behind(pid))
 
@@ -97,7 +96,8 @@ def run_finalizers() -> None:
 def _leave_worker_behind(worker: int) -> None:
     """In a child that the app forks, such as a process pool's."""
     if os.getppid() == worker:
-        bus._disconnect()
+        end.disconnect()
+        offloading.run = None
         signal.set_wakeup_fd(-1)
         for number in processes.PRIMARY_SIGNALS:
             signal.signal(number, signal.SIG_DFL)

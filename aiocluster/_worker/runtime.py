@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
 from dataclasses import dataclass
 from typing import Any
 
-from .._bus.worker import bus
+from .._bus.link import Link
+from .._bus.worker import end
 from .._channel import frames
 from .._channel.control import Channel
 from .._channel.scoreboard import DRAINING, Slot
 from .._engines.base import Engine, Host
-from .._errors import Failure
+from .._errors import Failure, WorkerGoneError
 from .._log import configure_logging, log
 from .._os.descriptors import private_source
 from .._settings import Settings
-from . import current, hooks, kinds, moving
+from . import current, hooks, jobs, kinds, moving, offloading
 from .accepting import Acceptor
 from .draining import Drain
 from .recycling import watch_limits
@@ -61,7 +63,12 @@ class Runtime:
         self._engine: Engine | None = None
         self._acceptor: Acceptor | None = None
         self._drain: Drain | None = None
-        bus._connect(birth.bus)
+        self._may_run_once: asyncio.Future[bool] = self._loop.create_future()
+        self._singletons: list[asyncio.Task[None]] = []
+        self._link = Link(birth.bus, end.receive, end.lose_hub)
+        end.connect(birth.id, self._link, self._loop)
+        end.shares_broadcasts = bool(self._settings.redis)
+        offloading.run = offloading.Pool(self._settings.offload_workers).run
         private_source(lambda: [connection.sock for connection in self._host.connections])
 
     async def run(self, app: App) -> int:
@@ -79,15 +86,17 @@ class Runtime:
         except Exception:
             log.exception("The app raised while cleaning up.")
             code = 1
-        await bus._flush()
+        await self._catch_up()
         return code
 
     async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
         try:
+            await end.call("ping", None)  # Its answer follows the list of the other workers.
             interface = self._settings.interface
             target = await kinds.build(app.target, interface, app.kwargs)
             configure_logging(self._settings.log_level, f"worker {self._me.id}")
-            bus._set_reading(True)
+            end.inbox.open()
+            await self._run_once_jobs()
             for lifespan in dict.fromkeys(filter(None, [*hooks.lifespans, app.lifespan])):
                 await stack.enter_async_context(hooks.as_context(lifespan))
             if target is not None:
@@ -105,15 +114,40 @@ class Runtime:
             self._starting = None
         # From here on, handlers see the context variables that the start-up set.
         self._host.begin_serving()
-        bus._set_reading(True)
+        end.inbox.context = self._host.context
+        self._link.listen()
         self._channel.send(frames.Ready())
         return True
+
+    async def _run_once_jobs(self) -> None:
+        if hooks.once_jobs:
+            self._channel.send(frames.AskOnce())
+            if await self._may_run_once:
+                await jobs.run_once_jobs()
+                self._channel.send(frames.OnceDone())
+
+    def _start_singletons(self) -> None:
+        for name, function in hooks.singletons.items():
+            run = jobs.run_singleton(name, function)
+            self._singletons.append(self._loop.create_task(run, context=self._host.context.copy()))
+            if not self._settings.redis:
+                text = f"The singleton {name} is single in this cluster only, without redis=."
+                self._channel.send(frames.Notice(text, logging.INFO))
 
     async def _finish_work(self) -> None:
         assert self._drain is not None
         if self._engine is not None:
-            bus._start(self._announce_drain(self._engine))
+            end.inbox.add_work(self._announce_drain(self._engine))
         await self._drain.run()
+        await self._catch_up()  # Jobs may have been on their way to us.
+        if not self._drain.is_overdue:
+            await self._drain.run()
+
+    async def _catch_up(self) -> None:
+        """Until the hub has all that we sent, and we have all that it had sent by then."""
+        with contextlib.suppress(WorkerGoneError, TimeoutError):
+            async with asyncio.timeout(self._settings.kill_timeout / 4):
+                await end.call("ping", None)
 
     async def _announce_drain(self, engine: Engine) -> None:
         try:
@@ -130,6 +164,9 @@ class Runtime:
                 if fds and self._engine is not None:
                     self._acceptor = Acceptor(fds, self._engine)
                 watch_limits(self._host, self._channel.send)
+                self._start_singletons()
+            case frames.RunOnce(run) if not self._may_run_once.done():
+                self._may_run_once.set_result(run)
             case frames.Reindex(index):
                 self._me.index = index
             case frames.Move() if self._engine is not None:
@@ -149,7 +186,10 @@ class Runtime:
 
     def _begin_drain(self, timeout: float, *, stopping: bool) -> None:
         if self._drain is None:
-            self._drain = Drain(self._host, bus._running)
+            self._drain = Drain(self._host, end.inbox.work)
+            end.inbox.draining = True
+            for singleton in self._singletons:
+                end.inbox.add_work(singleton).cancel()
             if self._acceptor is not None:
                 self._acceptor.close(take_queued=stopping)
             self._birth.slot[DRAINING] = 1

@@ -142,13 +142,6 @@ def fail(message):
     raise RuntimeError("a handler's fault")
 
 
-@aiocluster.bus.on("flood")
-async def flood(message):
-    for _ in range(100):
-        await aiocluster.bus.send("ignored", "x" * 1_000_000, to=message.data)
-    await aiocluster.bus.send("heard", "flooded", to=aiocluster.PRIMARY)
-
-
 @aiocluster.bus.on("finish")
 async def finish(message):
     await aiocluster.bus.send("heard", "begun", to=aiocluster.PRIMARY)

@@ -43,6 +43,11 @@ class Anything(RuleBasedStateMachine):
         for id in pick(number, self.world.having("starting")):
             self.world.ready(id)
 
+    @rule(number=picks, running=st.booleans())
+    def once_job_begins_or_ends(self, number, running):
+        for id in pick(number, self.world.workers):
+            self.world.tell(events.Clock(id, running))
+
     @rule()
     def all_become_ready(self):
         for id in self.world.having("starting"):

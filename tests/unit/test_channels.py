@@ -69,7 +69,7 @@ async def test_frames_wait_in_order_when_the_socket_is_full(ends):
 
 
 def test_every_split_of_bus_bytes_gives_the_same_messages():
-    messages = [[1, "a", {"x": "é\n"}], [-1, "b", None], [0, "", [1, [2]]]]
+    messages = [[0, 1, 0, "a", {"x": "é\n"}], [1, -1, 7, "b", None], [0, 0, 0, "", [1, [2]]]]
     data = b"".join(encode(*message) for message in messages)
     for first in range(len(data)):
         for second in range(first, len(data)):
@@ -95,4 +95,4 @@ def test_every_split_of_bus_bytes_gives_the_same_messages():
 )
 def test_value_that_json_would_change_is_refused(value):
     with pytest.raises(TypeError, match="not JSON"):
-        encode(0, "type", {"deep": [(value,)]})
+        encode(0, 0, 0, "type", {"deep": [(value,)]})

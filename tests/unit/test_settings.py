@@ -93,5 +93,5 @@ def test_every_setting_and_public_name_is_documented():
 
 def test_package_exports_nothing_by_accident():
     public = {name: getattr(aiocluster, name) for name in aiocluster.__all__}
-    assert {name for name in vars(aiocluster) if name[0] != "_"} == public.keys()
+    assert {name for name in vars(aiocluster) if name[0] != "_"} - {"testing"} == public.keys()
     assert not any(map(inspect.ismodule, public.values()))

@@ -1,12 +1,10 @@
 import asyncio
-import os
-import signal
+import functools
 
 import pytest
 
 import aiocluster
-from aiocluster import PRIMARY, WorkerDraining, serve
-from aiocluster._bus import link
+from aiocluster import PRIMARY, serve
 from support.processes import until
 from support.program import SAMPLE
 
@@ -78,23 +76,26 @@ async def test_plain_and_async_handlers_start_in_order(cluster):
 
 async def test_message_with_nowhere_to_go_is_counted_and_logged(cluster, caplog):
     await relay(cluster, 1, "unknown", [1], to=PRIMARY)
-    await relay(cluster, 1, "echo", [1], to=99)
-    await until(lambda: cluster.bus.undelivered == 2)
+    await until(lambda: cluster.bus.undelivered == 1)
     assert "'unknown' message: it has no handler" in caplog.text
-    with pytest.raises(aiocluster.WorkerGoneError):
+    with pytest.raises(aiocluster.WorkerGoneError, match="no worker 99"):
         await cluster.bus.send("echo", to=99)
+    with pytest.raises(aiocluster.RemoteError, match="no worker 99"):
+        await cluster.workers[1].request("relay", {"type": "echo", "items": [1], "to": 99})
 
 
 async def test_faults_stay_where_they_happen(cluster, heard):
     with pytest.raises(TypeError, match="not JSON"):
         await cluster.bus.broadcast("echo", float("nan"))
+    with pytest.raises(TypeError, match="nested too deeply"):
+        await cluster.bus.broadcast("echo", functools.reduce(lambda a, _: [a], range(300), []))
     with pytest.raises(ValueError, match="over the limit"):
         await cluster.bus.broadcast("echo", "x" * 20_000_000)
     with pytest.raises(TypeError, match="worker's id"):
         await cluster.bus.send("echo", to="1")
     with pytest.raises(ValueError, match="already have a handler"):
         cluster.bus.on("heard")(print)
-    with pytest.raises(aiocluster.NotInClusterError, match=r"cluster\.bus"):
+    with pytest.raises(aiocluster.NotInClusterError, match=r"cluster\.bus.*testing\.local"):
         await aiocluster.bus.send("echo", to=1)
     await cluster.workers[1].send("raise")
     await cluster.workers[1].send("echo", "alive")
@@ -108,23 +109,20 @@ async def test_drain_waits_for_a_running_handler(cluster, heard):
     assert await take(heard, 1) == [(1, "finished")]
 
 
-async def test_sending_to_a_stuck_worker_raises(cluster, monkeypatch):
-    monkeypatch.setattr(link, "FULL_TIMEOUT", 0.1)
-    os.kill(cluster.workers[1].pid, signal.SIGSTOP)
-    with pytest.raises(aiocluster.BusFullError, match="Worker 1"):
-        for _ in range(100):
-            await cluster.bus.send("ignored", "x" * 100_000, to=1)
-    os.kill(cluster.workers[1].pid, signal.SIGCONT)
-
-
-async def test_worker_that_misses_messages_is_replaced(cluster, heard):
-    stuck = cluster.workers[1]
-    os.kill(stuck.pid, signal.SIGSTOP)
-    with cluster.events(WorkerDraining) as draining:
-        await cluster.workers[2].send("flood", stuck.id)
-        assert (await anext(draining)).worker is stuck
-    assert await take(heard, 1) == [(2, "flooded")]
-    stuck.kill()
+async def test_listeners_hear_beside_the_handler_and_overflow_alone(cluster, heard):
+    with (
+        cluster.bus.subscribe("heard") as first,
+        cluster.bus.subscribe() as everything,
+        cluster.bus.subscribe("heard", limit=2) as slow,
+    ):
+        await relay(cluster, 1, "heard", [1, 2, 3], to=PRIMARY)
+        await relay(cluster, 1, "other", [4], to=PRIMARY)
+        assert [(await anext(everything)).data for _ in range(4)] == [1, 2, 3, 4]
+        assert [(await anext(first)).data for _ in range(3)] == [1, 2, 3]
+        assert [(await anext(slow)).data for _ in range(2)] == [1, 2]
+        with pytest.raises(aiocluster.SubscriptionOverflowError):
+            await anext(slow)
+    assert (heard.qsize(), cluster.bus.undelivered) == (3, 0)
 
 
 async def test_workers_for_the_bus_alone(heard):

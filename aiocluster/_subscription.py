@@ -1,10 +1,10 @@
-"""A listener's queue of events."""
+"""A listener's queue of events or messages."""
 
 import asyncio
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from .._errors import SubscriptionOverflowError
+from ._errors import SubscriptionOverflowError
 
 T = TypeVar("T")
 

@@ -1,0 +1,164 @@
+"""Routing. The hub never stops reading: what it holds is bounded by its senders' credit."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from .. import codec
+from ..codec import ANY, BROADCAST, CALL, CANCEL, EVERY_WORKER, MARK, MEMBER, Envelope, pack
+from ..end import End
+from ..link import Loopback, Wire
+from .backend import Backend, Caller
+from .fanout import Fanout
+from .jobs import Jobs
+
+# Replies need no credit, so this is the bound on those that a worker has asked for and not read.
+MAX_BACKLOG = 256 * 1024 * 1024
+
+
+class Hub:
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        load: Callable[[int], int] = lambda worker: 0,
+        on_missed: Callable[[int], None] = lambda worker: None,
+        on_dropped: Callable[[str, str], None] = lambda type, why: None,
+    ) -> None:
+        """`on_missed` is told of a worker that has missed messages, and must be replaced."""
+        self.backend = backend
+        self.jobs = Jobs(self._tell, load, on_dropped)
+        self._on_missed = on_missed
+        self._on_dropped = on_dropped
+        self._wires: dict[int, Wire] = {}
+        self._states: dict[int, str] = {}  # Of the workers.
+        self._audience: dict[int, Wire] = {}  # Those of them that have missed no broadcast.
+        self._fanouts: dict[int, Fanout] = {}
+        self._locks: dict[int, dict[int, str]] = {}  # By holder or waiter, and then by its call.
+
+    def connect(self, id: int, end: End, loop: asyncio.AbstractEventLoop) -> None:
+        """An end in this process."""
+        end.connect(id, Loopback(partial(self.receive, id)), loop)
+        self.attach(id, Loopback(end.receive))
+        end.inbox.open()
+
+    def attach(self, id: int, wire: Wire) -> None:
+        self._wires[id] = wire
+        self._locks[id] = {}
+        for worker, state in self._states.items():
+            wire.put([MEMBER, worker, 0, state, None])
+
+    def set_state(self, worker: int, state: str) -> None:
+        wire = self._wires[worker]
+        if worker not in self._states:
+            self._audience[worker] = wire
+            self.jobs.join(worker, wire)
+        self._states[worker] = state
+        self._announce(worker, state)
+        if state == "serving":
+            wire.read()  # To know its handlers before it is dealt any job.
+        self.jobs.set_serving(worker, state == "serving")
+
+    def detach(self, worker: int) -> None:
+        """Only once it is dead for certain, since this frees its locks."""
+        wire = self._wires[worker]
+        wire.read()  # Its last words count.
+        wire.close()
+        for id in reversed(list(self._locks[worker])):
+            self._unlock(worker, id)
+        del self._wires[worker], self._states[worker], self._locks[worker]
+        if fanout := self._fanouts.pop(worker, None):
+            fanout.close()
+        self._leave_audience(worker)
+        self.jobs.leave(worker)
+        self._announce(worker, "exited")
+
+    def give_up_on(self, worker: int) -> None:
+        if worker in self._audience:
+            self._leave_audience(worker)
+            self._on_missed(worker)
+
+    def receive(self, sender: int, envelopes: list[Envelope]) -> None:
+        for envelope in envelopes:
+            to = envelope[1]
+            if to >= 0:
+                envelope[1] = sender
+                self._tell(to, envelope)
+            elif envelope[0] == CALL:
+                self._call(sender, *envelope[2:])
+            elif to == EVERY_WORKER:
+                self._broadcast(sender, envelope)
+            else:
+                self._keep_books(sender, envelope)
+
+    def _tell(self, to: int, envelope: Envelope) -> None:
+        if (wire := self._wires.get(to)) is None:
+            if envelope[0] == codec.MESSAGE and not envelope[2]:
+                self._on_dropped(envelope[3], f"worker {to} has exited")
+        elif len(wire.unsent) < MAX_BACKLOG:
+            wire.put(envelope)
+        else:
+            self._cut_off(to)
+
+    def _cut_off(self, worker: int) -> None:
+        """All of its calls then fail, and none is left to wait in silence."""
+        self._wires[worker].close()
+        self.give_up_on(worker)
+
+    def _announce(self, worker: int, state: str) -> None:
+        line = pack([MEMBER, worker, 0, state, None])
+        for wire in self._wires.values():
+            wire.write(line)
+
+    def _broadcast(self, sender: int, envelope: Envelope) -> None:
+        envelope[1] = sender if envelope[0] == BROADCAST else ~sender
+        if envelope[0] == MARK:
+            if sender not in self._fanouts:
+                self._fanouts[sender] = Fanout(
+                    lambda total: self._tell(sender, [codec.CREDIT, EVERY_WORKER, 0, "", total]),
+                    self.give_up_on,
+                )
+            self._fanouts[sender].mark(envelope[4], self._audience)
+        line = pack(envelope)
+        for wire in self._audience.values():
+            wire.write(line)
+
+    def _leave_audience(self, worker: int) -> None:
+        self._audience.pop(worker, None)
+        for fanout in self._fanouts.values():
+            fanout.forget(worker)
+
+    def _call(self, sender: int, id: int, name: str, arguments: list[object]) -> None:
+        caller = Caller(self._wires[sender], id)
+        if len(caller.wire.unsent) >= MAX_BACKLOG:
+            self._cut_off(sender)
+        elif name == "lock":
+            self._locks[sender][id] = key = str(arguments)
+            self.backend.lock(caller, key)
+        elif name == "ping":
+            caller.answer(None)
+        else:
+            self.backend.call(caller, name, arguments)
+
+    def _unlock(self, sender: int, id: int) -> None:
+        if (key := self._locks[sender].pop(id, None)) is not None:
+            self.backend.unlock(Caller(self._wires[sender], id), key)
+
+    def _keep_books(self, sender: int, envelope: Envelope) -> None:
+        op, to, id, type, data = envelope
+        if op == codec.MESSAGE:
+            self.jobs.submit(sender, id, type, data)
+        elif op == codec.DONE:
+            self.jobs.done(sender, type, data, id)
+        elif op == codec.TAKEN:
+            self.jobs.taken(sender, type)
+        elif op == codec.HANDLES:
+            self.jobs.handles(sender, type, data)
+        elif op == MARK:
+            self.jobs.ledger.mark(sender, data)
+        elif op == CANCEL and to == ANY:
+            self.jobs.cancel(sender, id)
+        elif op == CANCEL:
+            self._unlock(sender, id)
+        elif op == codec.CREDIT and (fanout := self._fanouts.get(data[0])):
+            fanout.credit(sender, data[1])

@@ -1,0 +1,198 @@
+"""The keys are a stored format, described in docs/redis.md. Old ones must stay readable."""
+
+import asyncio
+import math
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from orjson import Fragment, JSONDecodeError, dumps, loads
+from redis import RedisError, ResponseError
+from redis.exceptions import OutOfMemoryError
+
+from ...._errors import StateFullError, StateUnavailableError
+from ...._log import log
+from ..backend import MAX_COUNT, MIN_COUNT, Caller, holds, not_a_counter, overflow
+from .client import TIMEOUT, Client
+from .locks import Locks
+
+RECONNECT_AFTER = 0.2
+
+# In each, ARGV[1] is the ttl in milliseconds, or 0.
+_WRITE = """
+redis.call('SET', KEYS[1], ARGV[2])
+if ARGV[1] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+"""
+_SETDEFAULT = (
+    f"local old = redis.call('GET', KEYS[1]) if old then return old end {_WRITE} return ARGV[2]"
+)
+_SWAP = f"if (redis.call('GET', KEYS[1]) or '') ~= ARGV[3] then return 0 end {_WRITE} return 1"
+_INCR = """
+local new = redis.call('EXISTS', KEYS[1]) == 0
+redis.call('INCRBY', KEYS[1], ARGV[2])
+if new and ARGV[1] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+return redis.call('GET', KEYS[1])  -- As text, since Lua's numbers lose the low bits.
+"""
+# Numbered, so that a cluster that was away can tell whether it missed any.
+_PUBLISH = "redis.call('PUBLISH', ARGV[1], redis.call('INCR', KEYS[1]) .. ' ' .. ARGV[2])"
+
+
+class RedisBackend:
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        broadcast: Callable[[str, object], Awaitable[None]],
+        on_missed: Callable[[], None],
+    ) -> None:
+        self._client = Client(url)
+        self._prefix = f"{name}:"
+        self._broadcast = broadcast
+        self._on_missed = on_missed
+        # Channels, unlike keys, are shared by all of a server's databases.
+        database = self._client.redis.connection_pool.connection_kwargs.get("db", 0)
+        self._messages, self._turns = f"{name}:messages:{database}", f"{name}:turns:{database}"
+        self._counter = f"{name}:broadcasts"
+        self._locks = Locks(self._client, self._prefix, self._turns)
+        self._me = os.urandom(8).hex()
+        self._last_heard: int | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+        self.connected: asyncio.Future[Exception | None] = asyncio.Future()  # The first attempt.
+        self._listener = asyncio.create_task(self._keep_listening())
+
+    def call(self, caller: Caller, name: str, arguments: list[Any]) -> None:
+        self._calls.add(task := asyncio.create_task(self._call(caller, name, arguments)))
+        task.add_done_callback(self._calls.discard)
+
+    def lock(self, caller: Caller, key: str) -> None:
+        self._locks.lock(caller, key)
+
+    def unlock(self, caller: Caller, key: str) -> None:
+        self._locks.unlock(caller)
+
+    async def close(self) -> None:
+        self._listener.cancel()
+        self._locks.unlock_all()
+        await asyncio.wait([self._listener, *self._calls, *self._locks.tasks])
+        await self._client.close()
+
+    async def _call(self, caller: Caller, name: str, arguments: list[Any]) -> None:
+        try:
+            caller.answer(await getattr(self, name)(*arguments))
+        except OutOfMemoryError as error:
+            caller.refuse(StateFullError(f"Redis is full: {error}"))
+        except ResponseError as error:
+            caller.refuse(self._client.unavailable(error))
+        except JSONDecodeError:
+            caller.refuse(
+                TypeError(f"Another program has put what is not JSON in {arguments[0]!r}.")
+            )
+        except (TypeError, OverflowError, StateUnavailableError) as error:
+            caller.refuse(error)
+
+    # The calls
+
+    async def get(self, key: str, _: None) -> list[Fragment]:
+        text = await self._client.execute("GET", self._key(key))
+        return [] if text is None else [_checked(text)]
+
+    async def set(self, key: str, ttl: float | None, value: object) -> None:
+        await self._script(_WRITE, key, ttl, dumps(value))
+
+    async def delete(self, key: str, _: None) -> bool:
+        return bool(await self._client.execute("DEL", self._key(key)))
+
+    async def setdefault(self, key: str, ttl: float | None, value: object) -> Fragment:
+        return _checked(await self._script(_SETDEFAULT, key, ttl, dumps(value)))
+
+    async def compare_and_set(
+        self, key: str, ttl: float | None, expected: object, value: object
+    ) -> bool:
+        while holds(text := await self._client.execute("GET", self._key(key)), expected):
+            if await self._script(_SWAP, key, ttl, dumps(value), text or b""):
+                return True
+        return False
+
+    async def incr(self, key: str, ttl: float | None, by: int) -> int:
+        try:
+            return int(await self._script(_INCR, key, ttl, by))
+        except ResponseError as error:
+            if "overflow" in str(error) or not MIN_COUNT <= by <= MAX_COUNT:
+                raise overflow(key) from None
+            if "not an integer" in str(error):
+                raise not_a_counter(key) from None
+            raise
+
+    async def publish(self, type: str, data: object) -> None:
+        text = dumps([self._me, type, data])
+        await self._client.execute("EVAL", _PUBLISH, 1, self._counter, self._messages, text)
+
+    def _key(self, key: str) -> str:
+        return f"{self._prefix}state:{key}"
+
+    def _script(self, script: str, key: str, ttl: float | None, *more: object) -> Awaitable[Any]:
+        milliseconds = math.ceil((ttl or 0) * 1000)
+        return self._client.execute("EVAL", script, 1, self._key(key), milliseconds, *more)
+
+    # Listening
+
+    async def _keep_listening(self) -> None:
+        self._away = False
+        while True:
+            try:
+                await self._listen()
+            except (RedisError, OSError, StateUnavailableError) as cause:
+                known = isinstance(cause, StateUnavailableError)
+                error = cause if known else self._client.unavailable(cause)
+                if not self.connected.done():
+                    self.connected.set_result(error)
+                elif not self._away:
+                    log.error("%s", error)
+                self._away = True
+                self._locks.on_outage()
+                self._locks.on_recovery()
+                await asyncio.sleep(RECONNECT_AFTER)
+
+    async def _listen(self) -> None:
+        async with self._client.redis.pubsub() as channels:
+            await channels.subscribe(self._messages, self._turns)
+            await channels.get_message(timeout=TIMEOUT)  # Its confirmation.
+            latest = int(await self._client.execute("GET", self._counter) or 0)
+            if self._away:
+                log.info("Redis is back.")
+            # If Redis has lost its data, it counts from 0 again.
+            if self._last_heard is not None and latest not in (0, self._last_heard):
+                self._on_missed()
+            self._away, self._last_heard = False, latest
+            if not self.connected.done():
+                self.connected.set_result(None)
+            pinged = False
+            while True:
+                if message := await channels.get_message(timeout=TIMEOUT):
+                    pinged = False
+                    await self._hear(message)
+                elif pinged:
+                    raise TimeoutError("it has stopped answering")
+                else:  # A host that has vanished closes nothing.
+                    pinged = True
+                    await channels.ping()
+
+    async def _hear(self, message: dict[str, Any]) -> None:
+        if message["type"] != "message":
+            return
+        if message["channel"] == self._turns.encode():
+            self._locks.wake(message["data"])
+            return
+        try:
+            number, _, text = message["data"].partition(b" ")
+            self._last_heard = int(number)
+            origin, type, data = loads(text)
+            if origin != self._me:
+                await self._broadcast(type, data)
+        except (ValueError, TypeError):
+            log.warning("Ignored a message on %s that is not one of ours.", self._messages)
+
+
+def _checked(text: bytes) -> Fragment:
+    """Text from Redis goes on our channel, which one bad byte or line break would corrupt."""
+    return Fragment(dumps(loads(text)))

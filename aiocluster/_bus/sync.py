@@ -1,0 +1,43 @@
+"""Making the async calls from a thread."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+
+from .end import End
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def blocking(end: End, method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(method)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        loop = loop_of(end)
+        return asyncio.run_coroutine_threadsafe(method(*arguments, **keywords), loop).result()
+
+    return call
+
+
+def loop_of(end: End) -> asyncio.AbstractEventLoop:
+    end.require_wire()
+    assert end.loop is not None
+    if asyncio._get_running_loop() is end.loop:
+        raise RuntimeError(
+            "A .sync call would block the event loop that must answer it. "
+            "It is for threads: here, await the call without .sync."
+        )
+    return end.loop
+
+
+def require_seconds(name: str, value: object, *, zero: bool = True) -> float | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{name} is a number of seconds or None, not {value!r}.")
+    if not 0 <= seconds < 1e10 or not (seconds or zero):
+        raise ValueError(f"{name} is a positive number of seconds or None, not {value!r}.")
+    return seconds

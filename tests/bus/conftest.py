@@ -1,0 +1,38 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from aiocluster import serve
+from support.program import APPS
+from support.redis_server import RedisServer
+
+
+@pytest.fixture
+async def redis():
+    if not shutil.which("redis-server"):
+        give_up = pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip
+        give_up("redis-server is not installed.")
+    async with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def start():
+    """Clusters of workers that do as they are told."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        def start(app=f"{APPS}/puppet.py:app", **settings):
+            defaults = {"bind": [], "workers": 2, "stop_timeout": 0.2}
+            return stack.enter_async_context(serve(app, **defaults | settings))
+
+        yield start
+
+
+@pytest.fixture(params=["memory", "redis"])
+def backend(request):
+    """The settings for each back end. They must behave alike."""
+    if request.param == "memory":
+        return {}
+    return {"redis": request.getfixturevalue("redis").url, "name": "test"}
