@@ -19,7 +19,7 @@ from aiocluster._os.memory import own_memory
 from tests.support.client import connect
 from tests.support.redis_server import RedisServer
 
-from .apps.bus_app import rate
+from .apps.bus_app import NESTED, SMALL, rate
 from .figures import report
 from .servers import APPS
 
@@ -40,8 +40,15 @@ async def ours(workers: int = 1, settings: dict | None = None, **order) -> float
         return await measure(order)
 
 
-async def node(what: str, count: int, **_) -> float:
-    return float(subprocess.check_output(["node", APPS / "node_bus.js", what, str(count)]))
+async def node(what: str, count: int, nested: bool = False) -> float:
+    command = [
+        "node",
+        APPS / "node_bus.js",
+        what,
+        str(count),
+        json.dumps(NESTED if nested else SMALL),
+    ]
+    return float(subprocess.check_output(command))
 
 
 async def redis_py(count: int, tasks: int = 1, **_) -> float:
@@ -64,6 +71,11 @@ MB = 2**20
 
 ROWS = {
     "send": ("Small messages, worker to primary", {"what": "send", "count": 500_000}, ["Node"]),
+    "nested": (
+        "The same, nested and with a float",
+        {"what": "send", "count": 500_000, "nested": True},
+        ["Node"],
+    ),
     "request": ("Request and reply, one at a time", {"what": "request", "count": 30_000}, ["Node"]),
     "incr": ("state.incr from one task", {"what": "incr", "count": 40_000}, ON_REDIS),
     "incr-64": (

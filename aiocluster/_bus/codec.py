@@ -41,6 +41,8 @@ DONE: Final = 14  # A slot is free. For a job, the data is its sender.
 Envelope = list[Any]
 
 _dumps, _loads, _NEWLINE = orjson.dumps, orjson.loads, orjson.OPT_APPEND_NEWLINE
+_class_of = type
+_UNCHANGED = frozenset({str, int, bool, type(None)})
 
 
 def encode(op: int, peer: int, id: int, type: str, data: object) -> bytes:
@@ -58,13 +60,16 @@ def encode(op: int, peer: int, id: int, type: str, data: object) -> bytes:
             f"The data for {type!r} is {len(line):,} bytes, over the limit of "
             f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or send the path of a file."
         )
-    # orjson turns NaN, dates and more into something else. A round trip is the quickest test.
-    if data.__class__ not in _EXACT and _loads(line) != envelope:
+    # orjson turns NaN, dates and more into something else. Flat data is quick to look over. For
+    # the rest, a round trip is quicker than a walk.
+    kind = data.__class__
+    if kind is dict or kind is list:
+        items = data.values() if kind is dict else data  # type: ignore[attr-defined]
+        if _UNCHANGED.issuperset(map(_class_of, items)):  # type: ignore[arg-type]
+            return line
+    if kind not in _UNCHANGED and _loads(line) != envelope:
         require_json(data, f"The data for {type!r}")
     return line
-
-
-_EXACT = frozenset({str, int, bool, type(None)})
 
 
 def pack(envelope: Envelope) -> bytes:

@@ -1,7 +1,7 @@
 """One process's connection to the hub. `Bus` and `State` are what users see of it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import NotInClusterError
@@ -75,6 +75,8 @@ class End:
         return SENT
 
     def begin(self, to: int) -> tuple[int, Call]:
+        if not self.calls and self.wire is not None:
+            self.wire.expect_answer()
         self.last_id = id = self.last_id + 1
         self.calls[id] = call = self.call_class(to, asyncio.get_running_loop().create_future())
         return id, call
@@ -89,7 +91,7 @@ class End:
         finally:
             del self.calls[id]
 
-    def receive(self, envelopes: list[Envelope]) -> None:
+    def receive(self, envelopes: Sequence[Envelope]) -> None:
         deliver = self.inbox.deliver
         for op, peer, id, type, data in envelopes:
             if op <= JOB:

@@ -1,8 +1,10 @@
 """What joins an end of the bus to the hub: a socket, or in the same process a plain call."""
 
 import asyncio
+import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Protocol
 
 import orjson
@@ -11,9 +13,12 @@ from .._os.descriptors import private
 from .codec import Decoder, Envelope, pack
 
 _READ_BYTES = 64 * 1024
-_WRITE_BYTES = 64 * 1024  # Written without waiting for the turn to end, so the peer can start.
+# A long turn is not waited out, so that the peer can work on the first lines meanwhile.
+_FIRST_WRITE_BYTES = 512
+_WRITE_BYTES = 64 * 1024
+_STAY_AWAKE = 100e-6
 
-Receive = Callable[[list[Envelope]], None]
+Receive = Callable[[Sequence[Envelope]], None]
 
 
 class Wire(Protocol):
@@ -22,7 +27,9 @@ class Wire(Protocol):
 
     def write(self, line: bytes) -> None: ...
 
-    def put(self, envelope: Envelope) -> None: ...
+    def put(self, *envelopes: Envelope) -> None: ...
+
+    def expect_answer(self) -> None: ...
 
     def read(self) -> None:
         """Take in what has arrived, without waiting for the loop to notice it."""
@@ -39,8 +46,11 @@ class Loopback:
     def write(self, line: bytes) -> None:
         self._receive([orjson.loads(line)])
 
-    def put(self, envelope: Envelope) -> None:
-        self._receive([envelope])
+    def put(self, *envelopes: Envelope) -> None:
+        self._receive(envelopes)
+
+    def expect_answer(self) -> None:
+        pass
 
     def read(self) -> None:
         pass
@@ -62,6 +72,9 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder()
         self._closed = self._corked = self._blocked = False
+        self._write_at = _FIRST_WRITE_BYTES
+        self._awake_until = 0.0
+        self._naps = self._misses = 0
         sock.setblocking(False)
         self.listen()
 
@@ -75,13 +88,36 @@ class Link:
         unsent += line
         if not self._corked:
             self._corked = True
+            self._write_at = _FIRST_WRITE_BYTES
             self._send()
             self._loop.call_soon(self._uncork)
-        elif len(unsent) >= _WRITE_BYTES and not self._blocked:
+        elif len(unsent) >= self._write_at and not self._blocked:
+            self._write_at = min(self._write_at * 2, _WRITE_BYTES)
             self._send()
 
-    def put(self, envelope: Envelope) -> None:
-        self.write(pack(envelope))
+    def put(self, *envelopes: Envelope) -> None:
+        self.write(b"".join(map(pack, envelopes)))
+
+    def expect_answer(self) -> None:
+        """Keep the loop turning for a moment: waking from sleep takes longer than the answer.
+
+        The loop goes on with all its other work meanwhile, and any other process goes first.
+        """
+        if self._naps:
+            self._naps -= 1
+        elif not self._awake_until:
+            self._awake_until = monotonic() + _STAY_AWAKE
+
+    def _stay_awake(self) -> None:
+        if not self._awake_until:
+            self._misses = 0
+        elif monotonic() < self._awake_until:
+            os.sched_yield()
+            self._loop.call_soon(self._stay_awake)
+        else:  # Answers are slow just now. Try again ever more rarely.
+            self._awake_until = 0.0
+            self._naps = 2**self._misses
+            self._misses = min(self._misses + 1, 8)
 
     def read(self) -> None:
         for _ in range(64):  # More than the kernel holds, and a limit if the peer keeps writing.
@@ -104,6 +140,7 @@ class Link:
             return False
         except OSError:
             data = b""
+        self._awake_until = 0.0
         if not data:
             self.close()
         elif envelopes := self._decoder.feed(data):
@@ -114,6 +151,8 @@ class Link:
         self._corked = False
         if self.unsent:
             self._send()
+        if self._awake_until:
+            self._stay_awake()
 
     def _send(self) -> None:
         try:

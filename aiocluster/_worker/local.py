@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Sequence
 
 from .._bus.bus import Bus
 from .._bus.calls import Call
@@ -60,7 +61,7 @@ class OneProcess:
 class _AnyThreadHub(Hub):
     _turn = threading.RLock()
 
-    def receive(self, sender: int, envelopes: list[Envelope]) -> None:
+    def receive(self, sender: int, envelopes: Sequence[Envelope]) -> None:
         with self._turn:
             super().receive(sender, envelopes)
 

@@ -6,6 +6,7 @@ import time
 from aiocluster import PRIMARY, bus, state
 
 SMALL = {"user": 12345, "action": "update", "path": "/items/42", "ok": True}  # About 60 bytes.
+NESTED = {"user": {"id": 12345}, "tags": ["update", "items"], "score": 0.5}
 app = None
 
 bus.on("sink")(lambda message: None)
@@ -29,6 +30,7 @@ async def measure(message) -> float:
     order = message.data
     count, to, tasks = order["count"], order.get("to", PRIMARY), order.get("tasks", 1)
     data = SMALL | {"padding": "x" * order["size"]} if "size" in order else SMALL
+    data = NESTED if order.get("nested") else data
     match order["what"]:
         case "send":
             arrived = lambda: bus.request("echo", to=to)  # noqa: E731

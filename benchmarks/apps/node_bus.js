@@ -1,8 +1,8 @@
-// Messages a second from a worker to the primary: node node_bus.js send|request COUNT
+// Messages a second from a worker to the primary: node node_bus.js send|request COUNT JSON
 const cluster = require("node:cluster");
 
 const [what, count] = [process.argv[2], Number(process.argv[3])];
-const small = { user: 12345, action: "update", path: "/items/42", ok: true };
+const small = JSON.parse(process.argv[4]);
 
 if (cluster.isPrimary) {
   const worker = cluster.fork();

@@ -1,8 +1,10 @@
 """Routing. The hub never stops reading: what it holds is bounded by its senders' credit."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 from .. import codec
 from ..codec import ANY, BROADCAST, CALL, CANCEL, EVERY_WORKER, MARK, MEMBER, Envelope, pack
@@ -14,6 +16,8 @@ from .jobs import Jobs
 
 # Replies need no credit, so this is the bound on those that a worker has asked for and not read.
 MAX_BACKLOG = 256 * 1024 * 1024
+
+_DESTINATION = itemgetter(1)
 
 
 class Hub:
@@ -78,25 +82,32 @@ class Hub:
             self._leave_audience(worker)
             self._on_missed(worker)
 
-    def receive(self, sender: int, envelopes: list[Envelope]) -> None:
-        for envelope in envelopes:
-            to = envelope[1]
-            if to >= 0:
-                envelope[1] = sender
-                self._tell(to, envelope)
-            elif envelope[0] == CALL:
-                self._call(sender, *envelope[2:])
-            elif to == EVERY_WORKER:
-                self._broadcast(sender, envelope)
+    def receive(self, sender: int, envelopes: Sequence[Envelope]) -> None:
+        for to, run in groupby(envelopes, _DESTINATION):
+            if to >= 0:  # Passed on together, which is most of the speed of a flood.
+                passing = list(run)
+                for envelope in passing:
+                    envelope[1] = sender
+                self._tell(to, *passing)
             else:
-                self._keep_books(sender, envelope)
+                for envelope in run:
+                    self._handle(sender, to, envelope)
 
-    def _tell(self, to: int, envelope: Envelope) -> None:
+    def _handle(self, sender: int, to: int, envelope: Envelope) -> None:
+        if envelope[0] == CALL:
+            self._call(sender, *envelope[2:])
+        elif to == EVERY_WORKER:
+            self._broadcast(sender, envelope)
+        else:
+            self._keep_books(sender, envelope)
+
+    def _tell(self, to: int, *envelopes: Envelope) -> None:
         if (wire := self._wires.get(to)) is None:
-            if envelope[0] == codec.MESSAGE and not envelope[2]:
-                self._on_dropped(envelope[3], f"worker {to} has exited")
+            for op, _, id, type, _ in envelopes:
+                if op == codec.MESSAGE and not id:
+                    self._on_dropped(type, f"worker {to} has exited")
         elif len(wire.unsent) < MAX_BACKLOG:
-            wire.put(envelope)
+            wire.put(*envelopes)
         else:
             self._cut_off(to)
 
