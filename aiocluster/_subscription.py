@@ -17,7 +17,8 @@ class Subscription(Generic[T]):
     def __init__(self, limit: int = DEFAULT_LIMIT) -> None:
         self._limit = limit
         self._items: deque[T] = deque()
-        self._changed = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []
+        self._asleep = 0  # Readers that had caught up, and have not run since.
         self._closed = self._overflowed = False
 
     def __aiter__(self) -> Self:
@@ -31,16 +32,36 @@ class Subscription(Generic[T]):
                 )
             if self._closed:
                 raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            self._asleep += 1
+            try:
+                await waiter
+            finally:
+                self._asleep -= 1
+                if waiter in self._waiters:
+                    self._waiters.remove(waiter)
         return self._items.popleft()
 
     def _put(self, item: T) -> None:
-        self._overflowed |= len(self._items) >= self._limit
+        # One read can bring thousands. A reader has not fallen behind until it has had a turn.
+        self._overflowed |= len(self._items) >= self._limit and not self._asleep
         if not self._overflowed:
             self._items.append(item)
-            self._changed.set()
+            self._wake()
 
     def _close(self) -> None:
         self._closed = True
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        while self._waiters:
+            waiter = self._waiters.pop()
+            if waiter.get_loop() is asyncio._get_running_loop():
+                _resolve(waiter)
+            else:  # Under testing.local(), any thread may deliver.
+                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
+
+
+def _resolve(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

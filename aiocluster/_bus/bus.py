@@ -73,8 +73,13 @@ class Bus:
     async def broadcast(self, type: str, data: object = None) -> None:
         """Send a message to every worker, the sender included. The primary does not get it."""
         if self._end.shares_broadcasts:
-            require_type(type)
-            await self._end.call("publish", [type, data])
+            # Half of it would leave this cluster, and no other, without the message.
+            await asyncio.shield(self._end.inbox.add_work(self._broadcast_everywhere(type, data)))
+        else:
+            await self._end.post(BROADCAST, EVERY_WORKER, 0, type, data)
+
+    async def _broadcast_everywhere(self, type: str, data: object) -> None:
+        await self._end.call("publish", type, data)
         await self._end.post(BROADCAST, EVERY_WORKER, 0, type, data)
 
     async def request(
@@ -100,8 +105,11 @@ class Bus:
             sending = end.post(MESSAGE, to, id, type, data)
             call.fail_after(timeout, too_late)  # Only now, while the peer is at work.
             if sending is not SENT:
-                async with asyncio.timeout(timeout):
-                    await sending
+                try:
+                    async with asyncio.timeout(timeout):
+                        await sending
+                except TimeoutError:
+                    raise too_late() from None
             return await call.future
         except (asyncio.CancelledError, TimeoutError):
             end.emit(CANCEL, to, id, "", None)

@@ -14,8 +14,8 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 # Peers. Worker ids start at 1.
 PRIMARY: Final = 0
 ANY: Final = -1
-EVERY_WORKER: Final = -2
-HUB: Final = -3
+EVERY_WORKER: Final = -101  # These two are not for users, so no slip of theirs gives one.
+HUB: Final = -102
 ELSEWHERE: Final = 2**31 - 1  # The sender of what other clusters broadcast.
 
 # Ops that reach a handler.
@@ -32,7 +32,7 @@ LEASE: Final = 7  # Until when a lock is certain to be held, on the monotonic cl
 MARK: Final = 8
 CREDIT: Final = 9
 # Ops between an end and the hub.
-CALL: Final = 10  # On the shared state.
+CALL: Final = 10  # On the shared state. The type is the key; the data, a name and arguments.
 MEMBER: Final = 11  # The peer's state is now the type.
 HANDLES: Final = 12  # The data is the handler's concurrency.
 TAKEN: Final = 13  # A message that the hub did not count has taken one of those slots.

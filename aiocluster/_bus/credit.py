@@ -111,4 +111,4 @@ class Ledger:
 def gone(peer: int) -> WorkerGoneError:
     if peer > 0:
         return WorkerGoneError(f"There is no worker {peer}: it has exited, or never existed.")
-    return WorkerGoneError("The primary has gone, and the bus and the shared state with it.")
+    return WorkerGoneError("The bus and the state are gone: the primary has ended, or cut us off.")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 from .._errors import NotInClusterError
@@ -19,6 +20,7 @@ class End:
         self.id = PRIMARY
         self.wire: Wire | None = None
         self.loop: asyncio.AbstractEventLoop | None = None  # For calls from other threads.
+        self.thread: int | None = None  # The only one that may make async calls, if any.
         self.shares_broadcasts = False
         self.members: dict[int, str] = {}  # Each worker's state.
         self.windows: dict[int, Window] = {}
@@ -32,6 +34,7 @@ class End:
 
     def connect(self, id: int, wire: Wire, loop: asyncio.AbstractEventLoop) -> None:
         self.id, self.wire, self.loop, self._lost = id, wire, loop, False
+        self.thread = get_ident()
         self.members.clear()
         self.windows.clear()
         self.inbox.reset()
@@ -60,12 +63,16 @@ class End:
 
     def emit(self, op: int, to: int, id: int, type: str, data: object) -> None:
         """Send what needs no credit."""
-        line = encode(op, to, id, type, data)
+        self.write(encode(op, to, id, type, data))
+
+    def write(self, lines: bytes) -> None:
         if self.wire is not None:
-            self.wire.write(line)
+            self.wire.write(lines)
 
     def post(self, op: int, to: int, id: int, type: str, data: object) -> Any:
         """Send within the destination's credit. Returns what to await, which is usually nothing."""
+        if get_ident() != self.thread:
+            self._check_thread()
         window = self.windows.get(to) or self._open_window(to)
         line = encode(op, to, id, type, data)
         if (room := window.room - len(line) - OVERHEAD) <= 0:
@@ -75,18 +82,20 @@ class End:
         return SENT
 
     def begin(self, to: int) -> tuple[int, Call]:
+        if get_ident() != self.thread:
+            self._check_thread()
         if not self.calls and self.wire is not None:
             self.wire.expect_answer()
         self.last_id = id = self.last_id + 1
         self.calls[id] = call = self.call_class(to, asyncio.get_running_loop().create_future())
         return id, call
 
-    async def call(self, name: str, arguments: object) -> Any:
+    async def call(self, name: str, key: str = "", *arguments: object) -> Any:
         """Ask the hub. Once made, a call takes effect even if its caller is cancelled."""
         wire = self.require_wire()
         id, call = self.begin(HUB)
         try:
-            wire.write(encode(CALL, HUB, id, name, arguments))
+            wire.write(encode(CALL, HUB, id, key, [name, *arguments]))
             return await call.future
         finally:
             del self.calls[id]
@@ -130,6 +139,14 @@ class End:
         for call in self.calls.values():
             if call.to == peer:
                 call.fail(gone(blame))
+
+    def _check_thread(self) -> None:
+        self.require_wire()
+        if self.thread is not None:
+            raise RuntimeError(
+                "The bus and the state belong to the event loop of another thread. "
+                "From this one, use bus.sync and state.sync."
+            )
 
     def _open_window(self, to: int) -> Window:
         wire = self.require_wire()

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import inspect
 import traceback
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -52,13 +52,23 @@ class Handler:
         self.concurrency = concurrency
         self.is_async = inspect.iscoroutinefunction(function)
         self.running = 0
-        self.queue: deque[_Run] = deque()
+        self.queue: OrderedDict[_Run, None] = OrderedDict()
 
 
 class _Run:
     """One message on its way through its handler."""
 
-    __slots__ = ("begun", "cancelled", "cost", "handler", "message", "op", "sender", "task")
+    __slots__ = (
+        "begun",
+        "cancelled",
+        "cost",
+        "counted",
+        "handler",
+        "message",
+        "op",
+        "sender",
+        "task",
+    )
 
     def __init__(self, op: int, sender: int, message: Message, handler: Handler) -> None:
         self.op = op
@@ -67,6 +77,7 @@ class _Run:
         self.handler = handler
         self.task: asyncio.Task[None] | None = None
         self.begun = self.cancelled = False
+        self.counted = op == JOB or handler.concurrency is not None  # By the hub.
         self.cost = 0
 
 
@@ -85,7 +96,7 @@ class Inbox:
         """For a new connection. Messages are held until `open`."""
         self.context = contextvars.copy_context()
         self.ledger = Ledger(self._grant)
-        self._early: list[tuple[codec.Envelope, int]] | None = []
+        self._early: dict[object, tuple[codec.Envelope, int]] | None = {}
         self._requests: dict[tuple[int, int], _Run] = {}
         self._unstarted = 0
         for handler in self.handlers.values():
@@ -93,8 +104,8 @@ class Inbox:
             handler.queue.clear()
 
     def open(self) -> None:
-        early, self._early = self._early or [], None
-        for envelope, cost in early:
+        early, self._early = self._early or {}, None
+        for envelope, cost in early.values():
             self.deliver(*envelope)
             self.ledger.release(_account(*envelope[:2]), cost)
 
@@ -122,7 +133,7 @@ class Inbox:
     def deliver(self, op: int, sender: int, id: int, type: str, data: Any) -> None:
         if self._early is not None:
             cost = self.ledger.hold(_account(op, sender), type, data)
-            self._early.append(([op, sender, id, type, data], cost))
+            self._early[(sender, id) if id else object()] = [op, sender, id, type, data], cost
             return
         message = Message(type, data, None if sender == ELSEWHERE else sender, self._end, id)
         heard = bool(self._listeners) and self._tell_listeners(message)
@@ -139,7 +150,7 @@ class Inbox:
                     self._enqueue(_Run(op, sender, message, Handler(lambda _: result, None)))
                 elif id:
                     self._end.emit(codec.REPLY, sender, id, type, result)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # Or the rest of this batch would be lost with it.
                 self._report(sender, message, error)
 
     def cancel(self, sender: int, id: int) -> None:
@@ -147,8 +158,12 @@ class Inbox:
             run.cancelled = True
             if run.task is not None:
                 run.task.cancel()
-        elif self._early:
-            self._early = [item for item in self._early if item[0][1:3] != [sender, id]]
+            else:
+                del run.handler.queue[run]
+                self.ledger.release(sender, run.cost)
+                self._retire(run)
+        elif self._early and (early := self._early.pop((sender, id), None)):
+            self.ledger.release(sender, early[1])
 
     def forget(self, sender: int) -> None:
         """It has gone, so no one waits for the answers to its requests."""
@@ -193,7 +208,7 @@ class Inbox:
             self._start(run)
         else:
             run.cost = self.ledger.hold(_account(run.op, run.sender), message.type, message.data)
-            handler.queue.append(run)
+            handler.queue[run] = None
 
     def _start(self, run: _Run) -> None:
         run.handler.running += 1
@@ -201,7 +216,8 @@ class Inbox:
         loop = asyncio.get_running_loop()
         run.task = task = loop.create_task(self._run(run), context=self.context.copy())
         # A steady stream of broadcasts must not keep a draining worker for ever.
-        (self._unawaited if self.draining and run.op == BROADCAST else self.work).add(task)
+        optional = self.draining and run.op == BROADCAST and not run.handler.concurrency
+        (self._unawaited if optional else self.work).add(task)
         task.add_done_callback(lambda _: self._ended(run, task))
 
     async def _run(self, run: _Run) -> None:
@@ -209,13 +225,13 @@ class Inbox:
         self._unstarted -= 1
         message = run.message
         try:
-            if run.cancelled:
-                return
             result = run.handler.function(message)
             if run.handler.is_async or inspect.isawaitable(result):
                 result = await result  # type: ignore[misc]
             if message._id:
-                self._end.emit(codec.REPLY, run.sender, message._id, message.type, result)
+                reply = codec.encode(codec.REPLY, run.sender, message._id, message.type, result)
+                # Together, or the caller's next job would find us still counted as busy.
+                self._end.write(reply + self._free_slot(run))
         except asyncio.CancelledError:
             if message._id and not run.cancelled:  # By a drain's deadline, or from within.
                 why = (
@@ -223,22 +239,34 @@ class Inbox:
                 )
                 self._end.emit(codec.FAIL, run.sender, message._id, "WorkerGoneError", [why])
             raise
-        except (Exception, SystemExit) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:
             self._report(run.sender, message, error)
 
     def _ended(self, run: _Run, task: asyncio.Task[None]) -> None:
-        handler, message = run.handler, run.message
+        handler = run.handler
+        self._requests.pop((run.sender, run.message._id), None)  # Before anything can cancel it.
         run.task = None
         self._unstarted -= not run.begun
         self.work.discard(task)
         self._unawaited.discard(task)
-        self._requests.pop((run.sender, message._id), None)
         handler.running -= 1
         if handler.queue:
-            self._start(waiting := handler.queue.popleft())
+            self._start(waiting := handler.queue.popitem(last=False)[0])
             self.ledger.release(_account(waiting.op, waiting.sender), waiting.cost)
-        if handler.concurrency or run.op == JOB:
-            self._end.emit(codec.DONE, HUB, message._id, message.type, run.sender)
+        self._retire(run)
+
+    def _retire(self, run: _Run) -> None:
+        self._requests.pop((run.sender, run.message._id), None)
+        if line := self._free_slot(run):
+            self._end.write(line)
+
+    def _free_slot(self, run: _Run) -> bytes:
+        """What tells the hub, the first time that it is asked for."""
+        counted, run.counted = run.counted, False
+        done = [codec.DONE, HUB, run.message._id, run.message.type, run.sender]
+        return codec.pack(done) if counted else b""
 
     def _report(self, sender: int, message: Message, error: BaseException) -> None:
         if not message._id:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
-import orjson
-
 from .._os.descriptors import private
 from .codec import Decoder, Envelope, pack
 
@@ -44,7 +42,7 @@ class Loopback:
         self._receive = receive
 
     def write(self, line: bytes) -> None:
-        self._receive([orjson.loads(line)])
+        self._receive(Decoder().feed(line))
 
     def put(self, *envelopes: Envelope) -> None:
         self._receive(envelopes)

@@ -10,6 +10,8 @@ from .codec import CALL, CANCEL, HUB
 from .end import End
 from .sync import loop_of
 
+_HUB_PATIENCE = 1.0
+
 
 class Lock:
     """It is not re-entrant. Tasks may share one, as they would an asyncio.Lock."""
@@ -28,7 +30,9 @@ class Lock:
         try:
             # With a timeout, the hub says when the wait begins, so that 0 still takes a free lock.
             call.on_progress = lambda _: call.fail_after(self._timeout, self._too_late)
-            end.emit(CALL, HUB, id, "lock", self._key)
+            if self._timeout is not None:
+                call.fail_after(self._timeout + _HUB_PATIENCE, self._too_late)
+            end.emit(CALL, HUB, id, self._key, ["lock"])
             await call.future
             if not hold.begin():
                 raise self._lost()
@@ -48,7 +52,7 @@ class Lock:
             raise self._lost() from None
 
     def _too_late(self) -> TimeoutError:
-        return TimeoutError(f"The lock {self._name} was still held after {self._timeout:g} s.")
+        return TimeoutError(f"The lock {self._name} could not be had in {self._timeout:g} s.")
 
     def _lost(self) -> LockLostError:
         return LockLostError(f"The lease of the lock {self._name} was lost: another may hold it.")

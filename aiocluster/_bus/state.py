@@ -23,32 +23,32 @@ class State:
         return SyncState(self)
 
     async def get(self, key: str, default: Any = None) -> Any:
-        found = await self._end.call("get", _arguments(key))
+        found = await self._end.call("get", *_arguments(key))
         return found[0] if found else default
 
     async def set(self, key: str, value: object, *, ttl: Ttl = None) -> None:
         """Replace the value, and its expiry too."""
-        await self._end.call("set", _arguments(key, ttl, value))
+        await self._end.call("set", *_arguments(key, ttl, value))
 
     async def delete(self, key: str) -> bool:
         """Returns whether there was such a key."""
-        return bool(await self._end.call("delete", _arguments(key)))
+        return bool(await self._end.call("delete", *_arguments(key)))
 
     async def setdefault(self, key: str, default: object, *, ttl: Ttl = None) -> Any:
         """Set the key if it is missing. Returns the value that it then has."""
-        return await self._end.call("setdefault", _arguments(key, ttl, default))
+        return await self._end.call("setdefault", *_arguments(key, ttl, default))
 
     async def compare_and_set(
         self, key: str, expected: object, value: object, *, ttl: Ttl = None
     ) -> bool:
         """Set the key if it holds `expected`, and return whether it did. Missing counts as None."""
-        return bool(await self._end.call("compare_and_set", _arguments(key, ttl, expected, value)))
+        return bool(await self._end.call("compare_and_set", *_arguments(key, ttl, expected, value)))
 
     async def incr(self, key: str, by: int = 1, *, ttl: Ttl = None) -> int:
         """Add to a counter, and return its new value. The `ttl` starts when the key is made."""
         if type(by) is not int:
             raise TypeError(f"incr adds a whole number to {key!r}, not {by!r}.")
-        total: int = await self._end.call("incr", _arguments(key, ttl, by))
+        total: int = await self._end.call("incr", *_arguments(key, ttl, by))
         return total
 
     def lock(self, key: str, *, timeout: float | None = None) -> Lock:
@@ -70,7 +70,7 @@ class SyncState:
         return SyncLock(self._state._end, self._state.lock(key, timeout=timeout))
 
 
-def _arguments(key: str, ttl: Ttl = None, *values: object) -> list[object]:
+def _arguments(key: str, ttl: Ttl = None, *values: object) -> tuple[Any, ...]:
     if not isinstance(key, str):
         raise TypeError(f"A key is a string, not {key!r}.")
-    return [key, ttl if ttl is None else require_seconds("ttl", ttl, zero=False), *values]
+    return key, ttl if ttl is None else require_seconds("ttl", ttl, zero=False), *values

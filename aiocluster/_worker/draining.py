@@ -95,7 +95,9 @@ class Drain:
         await asyncio.sleep(STEP)  # What was just closed or ended gets to say so.
         if self._host.connections or self._tasks:
             examples = [connection.describe() for connection in list(self._host.connections)[:5]]
-            log.warning("Time is up: cancelling %s. %s", self._summary(), "; ".join(examples))
+            log.warning(
+                "Time is up: cancelling %s.%s", self._summary(), "".join(f" {e}." for e in examples)
+            )
         for connection in list(self._host.connections):
             connection.abort()
         for task in self._tasks:

@@ -35,6 +35,7 @@ class OneProcess:
         for id, each in ((PRIMARY, self._primary), (_WORKER, end)):
             each.call_class = _AnyThreadCall
             hub.connect(id, each, loop)
+            each.thread = None
         hub.set_state(_WORKER, "serving")
         for type in end.inbox.handlers:
             end.announce(type)

@@ -91,7 +91,7 @@ class Runtime:
 
     async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
         try:
-            await end.call("ping", None)  # Its answer follows the list of the other workers.
+            await end.call("ping")  # Its answer follows the list of the other workers.
             interface = self._settings.interface
             target = await kinds.build(app.target, interface, app.kwargs)
             configure_logging(self._settings.log_level, f"worker {self._me.id}")
@@ -147,7 +147,7 @@ class Runtime:
         """Until the hub has all that we sent, and we have all that it had sent by then."""
         with contextlib.suppress(WorkerGoneError, TimeoutError):
             async with asyncio.timeout(self._settings.kill_timeout / 4):
-                await end.call("ping", None)
+                await end.call("ping")
 
     async def _announce_drain(self, engine: Engine) -> None:
         try:

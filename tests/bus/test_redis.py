@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -136,3 +137,29 @@ async def test_mistakes_in_the_settings(tmp_path):
         serve(None, bind=[], redis="user:secret@127.0.0.1", name="a")
     with pytest.raises(aiocluster.StartError, match=r"none\.sock is not available"):
         await serve(None, bind=[], redis=f"unix://{tmp_path}/none.sock", name="a").ready()
+
+
+async def test_paused_worker_costs_its_cluster_nothing_else(join):
+    sender, cluster = await join(None), await join(workers=2)
+    await cluster.workers[1].request("run", "bus.on('big')(lambda m: memory['heard'].append(0))")
+    os.kill((paused := cluster.workers[2]).pid, signal.SIGSTOP)
+
+    async def all_have_arrived():
+        return await cluster.workers[1].request("run", "return len(memory['heard'])") == 80
+
+    with cluster.events(aiocluster.WorkerDraining) as draining:
+        async with cluster.state.lock("a"):
+            for _ in range(80):
+                await sender.bus.broadcast("big", "x" * 1_000_000)
+            await until(all_have_arrived)
+        assert (await anext(draining)).worker is paused
+    paused.kill()
+
+
+async def test_cancelled_broadcast_reaches_all_clusters_or_none(join):
+    clusters = [await join(), await join()]
+    broadcast = asyncio.create_task(clusters[0].bus.broadcast("note"))
+    await asyncio.sleep(0)
+    broadcast.cancel()
+    for cluster in clusters:
+        await until(partial(cluster.workers[1].request, "run", "return memory['heard']"))

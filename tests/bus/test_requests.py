@@ -281,3 +281,68 @@ async def test_threads_use_the_sync_calls(start):
     assert await cluster.workers[1].request("run", source) == [[1, 1, None], 1, [[1, 1], [1, 2]]]
     with pytest.raises(RuntimeError, match="for threads"):
         cluster.bus.sync.send("note", to=1)
+
+
+async def test_async_call_from_another_threads_loop_is_refused(start):
+    cluster = await start(workers=1)
+    for call in (cluster.state.incr("n"), cluster.bus.send("note", to=1)):
+        with pytest.raises(RuntimeError, match=r"state\.sync"):
+            await asyncio.to_thread(asyncio.run, call)
+
+
+@pytest.mark.parametrize("error", ["asyncio.CancelledError", "KeyboardInterrupt"])
+async def test_no_exception_of_a_handler_loses_other_messages(start, error):
+    cluster = await start(workers=1)
+    await cluster.workers[1].request("run", f"@bus.on('bad')\ndef bad(_): raise {error}")
+    for type in ("note", "bad", "note"):
+        await cluster.bus.send(type, to=1)
+    with pytest.raises((RemoteError, WorkerGoneError)):
+        await cluster.workers[1].request("run", f"raise {error}")
+    assert await cluster.workers[1].request("run", "return len(memory['heard'])") == 2
+
+
+@pytest.mark.parametrize("to", [1, ANY])
+async def test_requests_that_time_out_in_a_queue_give_their_credit_back(start, to):
+    cluster = await start(workers=1)
+    tasks = [await begun(cluster, "job", [600], to=1) for _ in range(2)]
+    tasks.append(asyncio.create_task(cluster.bus.request("job", [0], to=to)))
+    for _ in range(8):
+        with pytest.raises(TimeoutError, match="'job'"):
+            await cluster.bus.request("job", [0, "x" * 1_000_000], to=to, timeout=0.02)
+    assert await cluster.bus.request("echo", to=to) == [1, PRIMARY, None]
+    for task in tasks:
+        task.cancel()
+
+
+async def test_request_that_times_out_on_a_starting_worker_gives_its_credit_back(tmp_path):
+    async def factory():
+        while not (tmp_path / "go").exists():
+            await asyncio.sleep(0.01)
+        aiocluster.bus.on("echo")(lambda message: message.data)
+        return lambda request: None
+
+    cluster = aiocluster.serve(factory, bind=[], workers=1, interface="aiohttp")
+    with cluster.events(aiocluster.WorkerStarted) as started:
+        starting = asyncio.create_task(cluster.ready())
+        worker = (await anext(started)).worker
+    with pytest.raises(TimeoutError):
+        await worker.request("echo", "x" * 5_000_000, timeout=0.3)
+    (tmp_path / "go").touch()
+    await starting
+    async with cluster:
+        assert await worker.request("echo", 1) == 1
+
+
+async def test_listener_that_keeps_up_survives_a_burst(start):
+    cluster = await start(workers=1)
+    source = """
+        with bus.subscribe("burst", limit=10) as messages:
+            await message.progress()
+            for _ in range(3000):
+                last = await anext(messages)
+            return last.data
+    """
+    listening = await begun(cluster, "run", source, to=1)
+    for number in range(3000):
+        await cluster.bus.broadcast("burst", number)
+    assert await listening == 2999

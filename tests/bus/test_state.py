@@ -82,7 +82,7 @@ async def test_bad_arguments_are_named_and_harm_nothing(state):
         (TypeError, "ttl.*'5'", lambda: state.set("a", 1, ttl="5")),
         (TypeError, "key.*7", lambda: state.get(7)),
         (TypeError, "1.5", lambda: state.incr("a", 1.5)),
-        (TypeError, "not JSON", lambda: state.set("a", {1, 2})),
+        (TypeError, "'a' is not JSON", lambda: state.set("a", {1, 2})),
         (ValueError, "over the limit", lambda: state.set("a", "x" * 20_000_000)),
     ):
         with pytest.raises(error, match=words):
@@ -194,3 +194,14 @@ async def test_expired_keys_free_their_memory_unasked(monkeypatch):
     monkeypatch.setattr(memory, "monotonic", lambda: now + 20)
     await until(lambda: not backend.size)
     assert not (backend._entries or backend._expiring)
+
+
+async def test_many_large_reads_at_once(start, backend):
+    cluster = await start(workers=1, **backend)
+    await cluster.state.set("large", "x" * 1_000_000)
+    source = """
+        async def size():
+            return len(await state.get("large"))
+        return sum(await asyncio.gather(*(size() for _ in range(300))))
+    """
+    assert await cluster.workers[1].request("run", source) == 300_000_000

@@ -28,6 +28,10 @@ class Caller(NamedTuple):
 
 
 class Backend(Protocol):
+    @property
+    def busy(self) -> bool:
+        """Whether further calls should wait."""
+
     def call(self, caller: Caller, name: str, arguments: list[Any]) -> None:
         """One of `State`'s methods, with its key, its ttl and then its values."""
 

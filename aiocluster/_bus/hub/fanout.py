@@ -40,9 +40,11 @@ class Fanout:
             self.close()
             self._grant(least)
         if self._marked - self._granted >= credit.WINDOW and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(credit.FULL_TIMEOUT, self._move_on)
+            self._timer = asyncio.get_running_loop().call_later(credit.FULL_TIMEOUT, self.move_on)
 
-    def _move_on(self) -> None:
-        self._timer = None
+    def move_on(self) -> None:
+        if self._timer is None:  # No one is holding them up.
+            return
+        self.close()
         for worker in [w for w, total in self._credits.items() if total <= self._granted]:
             self._give_up_on(worker)

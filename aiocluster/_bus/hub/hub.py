@@ -1,13 +1,16 @@
 """Routing. The hub never stops reading: what it holds is bounded by its senders' credit."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from .. import codec
 from ..codec import ANY, BROADCAST, CALL, CANCEL, EVERY_WORKER, MARK, MEMBER, Envelope, pack
+from ..credit import WINDOW
 from ..end import End
 from ..link import Loopback, Wire
 from .backend import Backend, Caller
@@ -16,7 +19,9 @@ from .jobs import Jobs
 
 # Replies need no credit, so this is the bound on those that a worker has asked for and not read.
 MAX_BACKLOG = 256 * 1024 * 1024
+MAX_DEFERRED_CALLS = 1_000_000
 
+_RETRY_AFTER = 0.001
 _DESTINATION = itemgetter(1)
 
 
@@ -39,6 +44,7 @@ class Hub:
         self._audience: dict[int, Wire] = {}  # Those of them that have missed no broadcast.
         self._fanouts: dict[int, Fanout] = {}
         self._locks: dict[int, dict[int, str]] = {}  # By holder or waiter, and then by its call.
+        self._deferred: dict[int, deque[tuple[Caller, str, list[Any]]]] = {}
 
     def connect(self, id: int, end: End, loop: asyncio.AbstractEventLoop) -> None:
         """An end in this process."""
@@ -81,6 +87,11 @@ class Hub:
         if worker in self._audience:
             self._leave_audience(worker)
             self._on_missed(worker)
+
+    def hurry(self, sender: int) -> None:
+        """Its broadcasts cannot wait any longer for whoever is holding them up."""
+        if fanout := self._fanouts.get(sender):
+            fanout.move_on()
 
     def receive(self, sender: int, envelopes: Sequence[Envelope]) -> None:
         for to, run in groupby(envelopes, _DESTINATION):
@@ -139,17 +150,35 @@ class Hub:
         for fanout in self._fanouts.values():
             fanout.forget(worker)
 
-    def _call(self, sender: int, id: int, name: str, arguments: list[object]) -> None:
-        caller = Caller(self._wires[sender], id)
-        if len(caller.wire.unsent) >= MAX_BACKLOG:
-            self._cut_off(sender)
-        elif name == "lock":
-            self._locks[sender][id] = key = str(arguments)
+    def _call(self, sender: int, id: int, key: str, arguments: list[Any]) -> None:
+        caller, name = Caller(self._wires[sender], id), arguments[0]
+        arguments[0] = key
+        if name == "lock":
+            self._locks[sender][id] = key
             self.backend.lock(caller, key)
         elif name == "ping":
             caller.answer(None)
-        else:
+        elif sender not in self._deferred and self._has_room(caller):
             self.backend.call(caller, name, arguments)
+        else:  # A small call can have a large answer, so those are made only as they are read.
+            if sender not in self._deferred:
+                self._deferred[sender] = deque()
+                asyncio.get_running_loop().call_later(_RETRY_AFTER, self._resume_calls, sender)
+            self._deferred[sender].append((caller, name, arguments))
+            if len(self._deferred[sender]) == MAX_DEFERRED_CALLS:
+                self._cut_off(sender)
+
+    def _has_room(self, caller: Caller) -> bool:
+        return len(caller.wire.unsent) < WINDOW and not self.backend.busy
+
+    def _resume_calls(self, sender: int) -> None:
+        calls = self._deferred[sender]
+        while calls and sender in self._wires and self._has_room(calls[0][0]):
+            self.backend.call(*calls.popleft())
+        if calls and sender in self._wires:
+            asyncio.get_running_loop().call_later(_RETRY_AFTER, self._resume_calls, sender)
+        else:
+            del self._deferred[sender]
 
     def _unlock(self, sender: int, id: int) -> None:
         if (key := self._locks[sender].pop(id, None)) is not None:

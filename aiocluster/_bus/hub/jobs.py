@@ -1,6 +1,6 @@
 """Messages to ANY: each goes to the least busy worker that has a free slot for it."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -30,7 +30,6 @@ class _Job:
     data: object
     cost: int = 0
     worker: _Worker | None = None
-    cancelled: bool = False
 
 
 class Jobs:
@@ -46,7 +45,7 @@ class Jobs:
         self._tell = tell
         self._load = load
         self._workers: dict[int, _Worker] = {}
-        self._queues: dict[str, deque[_Job]] = {}
+        self._queues: dict[str, OrderedDict[_Job, None]] = {}
         self._requests: dict[tuple[int, int], _Job] = {}
         self._turns = count(1)
         self._stopping = False
@@ -83,7 +82,7 @@ class Jobs:
             self._requests[sender, id] = job
         if type in self._queues or not self._place(job):
             job.cost = self.ledger.hold(sender, type, data)
-            self._queues.setdefault(type, deque()).append(job)
+            self._queues.setdefault(type, OrderedDict())[job] = None
 
     def cancel(self, sender: int, id: int) -> None:
         if (job := self._requests.get((sender, id))) is None:
@@ -92,8 +91,7 @@ class Jobs:
             job.worker.wire.put([CANCEL, sender, id, "", None])
         else:
             del self._requests[sender, id]
-            job.cancelled, job.data = True, None
-            self._deal(job.type)
+            self._dequeue(job)
 
     def taken(self, id: int, type: str) -> None:
         if worker := self._workers.get(id):
@@ -115,24 +113,28 @@ class Jobs:
 
     def _deal(self, type: str) -> None:
         while queue := self._queues.get(type):
-            job = queue.popleft()
-            if not (job.cancelled or self._place(job)):
-                queue.appendleft(job)
+            job = next(iter(queue))
+            if not self._place(job, queued=True):
                 return
-            if not queue:
-                self._queues.pop(type, None)
-            self.ledger.release(job.sender, job.cost)
 
-    def _place(self, job: _Job) -> bool:
+    def _dequeue(self, job: _Job) -> None:
+        del (queue := self._queues[job.type])[job]
+        if not queue:
+            del self._queues[job.type]
+        self.ledger.release(job.sender, job.cost)
+
+    def _place(self, job: _Job, *, queued: bool = False) -> bool:
         """Returns False if it has to wait."""
-        if self._stopping:
-            # The others may exit at any moment. Its sender is still there for as long as it waits.
-            if (worker := self._workers.get(job.sender)) is None:
-                self._requests.pop((job.sender, job.id), None)
-                self._fail(job, "The cluster is stopping, so no worker takes jobs.")
-                return True
-        elif (worker := self._choose(job.type)) is None:
+        # At a stop the others may exit at any moment. Its sender is there for as long as it waits.
+        worker = self._workers.get(job.sender) if self._stopping else self._choose(job.type)
+        if worker is None and not self._stopping:
             return False
+        if queued:
+            self._dequeue(job)
+        if worker is None:
+            self._requests.pop((job.sender, job.id), None)
+            self._fail(job, "The cluster is stopping, so no worker takes jobs.")
+            return True
         data, job.data, job.worker, worker.last_chosen = job.data, None, worker, next(self._turns)
         self.taken(worker.id, job.type)
         worker.wire.put([JOB, job.sender, job.id, job.type, data])

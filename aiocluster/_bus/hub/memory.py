@@ -16,6 +16,8 @@ _SWEEP_STEP = 2000  # Keys removed in one turn of the loop.
 
 
 class MemoryBackend:
+    busy = False
+
     def __init__(self, limit: int) -> None:
         self.size = 0
         self._limit = limit

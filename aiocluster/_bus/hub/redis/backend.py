@@ -17,6 +17,7 @@ from .client import TIMEOUT, Client
 from .locks import Locks
 
 RECONNECT_AFTER = 0.2
+MAX_CALLS = 128  # On their way at once. The hub holds back the rest.
 
 # In each, ARGV[1] is the ttl in milliseconds, or 0.
 _WRITE = """
@@ -34,7 +35,11 @@ if new and ARGV[1] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 return redis.call('GET', KEYS[1])  -- As text, since Lua's numbers lose the low bits.
 """
 # Numbered, so that a cluster that was away can tell whether it missed any.
-_PUBLISH = "redis.call('PUBLISH', ARGV[1], redis.call('INCR', KEYS[1]) .. ' ' .. ARGV[2])"
+_PUBLISH = """
+local number = redis.call('INCR', KEYS[1])
+redis.call('PUBLISH', ARGV[1], number .. ' ' .. ARGV[2])
+return number
+"""
 
 
 class RedisBackend:
@@ -42,7 +47,7 @@ class RedisBackend:
         self,
         url: str,
         name: str,
-        broadcast: Callable[[str, object], Awaitable[None]],
+        broadcast: Callable[[str, object, int], Awaitable[None]],
         on_missed: Callable[[], None],
     ) -> None:
         self._client = Client(url)
@@ -55,10 +60,15 @@ class RedisBackend:
         self._counter = f"{name}:broadcasts"
         self._locks = Locks(self._client, self._prefix, self._turns)
         self._me = os.urandom(8).hex()
+        self._away = False
         self._last_heard: int | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self.connected: asyncio.Future[Exception | None] = asyncio.Future()  # The first attempt.
         self._listener = asyncio.create_task(self._keep_listening())
+
+    @property
+    def busy(self) -> bool:
+        return len(self._calls) >= MAX_CALLS
 
     def call(self, caller: Caller, name: str, arguments: list[Any]) -> None:
         self._calls.add(task := asyncio.create_task(self._call(caller, name, arguments)))
@@ -124,8 +134,14 @@ class RedisBackend:
             raise
 
     async def publish(self, type: str, data: object) -> None:
+        if self._away:  # Or we would take our own for one that we had missed.
+            raise self._client.unavailable("the connection was lost")
         text = dumps([self._me, type, data])
-        await self._client.execute("EVAL", _PUBLISH, 1, self._counter, self._messages, text)
+        number = await self._client.execute(
+            "EVAL", _PUBLISH, 1, self._counter, self._messages, text
+        )
+        if number - 1 == self._last_heard:
+            self._last_heard = number
 
     def _key(self, key: str) -> str:
         return f"{self._prefix}state:{key}"
@@ -137,7 +153,6 @@ class RedisBackend:
     # Listening
 
     async def _keep_listening(self) -> None:
-        self._away = False
         while True:
             try:
                 await self._listen()
@@ -185,10 +200,10 @@ class RedisBackend:
             return
         try:
             number, _, text = message["data"].partition(b" ")
-            self._last_heard = int(number)
+            self._last_heard = max(int(number), self._last_heard or 0)
             origin, type, data = loads(text)
             if origin != self._me:
-                await self._broadcast(type, data)
+                await self._broadcast(type, data, len(text))
         except (ValueError, TypeError):
             log.warning("Ignored a message on %s that is not one of ours.", self._messages)
 
