@@ -4,6 +4,7 @@ On the way to the hub, the peer is the destination. On the way from it, it is th
 An id other than 0 means that the sender waits for an answer.
 """
 
+import marshal
 import math
 from typing import Any, Final
 
@@ -60,16 +61,24 @@ def encode(op: int, peer: int, id: int, type: str, data: object) -> bytes:
             f"The data for {type!r} is {len(line):,} bytes, over the limit of "
             f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or send the path of a file."
         )
-    # orjson turns NaN, dates and more into something else. Flat data is quick to look over. For
-    # the rest, a round trip is quicker than a walk.
-    kind = data.__class__
-    if kind is dict or kind is list:
-        items = data.values() if kind is dict else data  # type: ignore[attr-defined]
-        if _UNCHANGED.issuperset(map(_class_of, items)):  # type: ignore[arg-type]
-            return line
-    if kind not in _UNCHANGED and _loads(line) != envelope:
+    if (kind := data.__class__) is dict:
+        items = data.values()  # type: ignore[attr-defined]
+    else:
+        items = data if kind is list else (data,)
+    if not (_UNCHANGED.issuperset(map(_class_of, items)) or _is_intact(envelope, line)):
         require_json(data, f"The data for {type!r}")
     return line
+
+
+def _is_intact(envelope: Envelope, line: bytes) -> bool:
+    """orjson turns NaN, dates and more into something else. These tests are quicker than a walk."""
+    if line.find(b"null") >= 0:  # What NaN becomes. On bytes, `in` is several times slower.
+        return bool(_loads(line) == envelope)
+    try:
+        marshal.dumps(envelope[4], 2)  # It takes only built-in types.
+    except ValueError:
+        return False
+    return True
 
 
 def pack(envelope: Envelope) -> bytes:

@@ -81,20 +81,23 @@ class Link:
         if not self._closed:
             self._loop.add_reader(self._sock.fileno(), self._read)
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes | bytearray) -> None:
         unsent = self.unsent
         unsent += line
         if not self._corked:
             self._corked = True
             self._write_at = _FIRST_WRITE_BYTES
-            self._send()
+            self.flush()
             self._loop.call_soon(self._uncork)
         elif len(unsent) >= self._write_at and not self._blocked:
             self._write_at = min(self._write_at * 2, _WRITE_BYTES)
-            self._send()
+            self.flush()
 
     def put(self, *envelopes: Envelope) -> None:
-        self.write(b"".join(map(pack, envelopes)))
+        lines = bytearray()
+        for envelope in envelopes:  # Not join(): each of orjson's results holds a large buffer.
+            lines += pack(envelope)
+        self.write(lines)
 
     def expect_answer(self) -> None:
         """Keep the loop turning for a moment: waking from sleep takes longer than the answer.
@@ -148,11 +151,11 @@ class Link:
     def _uncork(self) -> None:
         self._corked = False
         if self.unsent:
-            self._send()
+            self.flush()
         if self._awake_until:
             self._stay_awake()
 
-    def _send(self) -> None:
+    def flush(self) -> None:
         try:
             del self.unsent[: self._sock.send(self.unsent)]
         except BlockingIOError:
@@ -162,6 +165,6 @@ class Link:
         if bool(self.unsent) != self._blocked and not self._closed:
             self._blocked = not self._blocked
             if self._blocked:
-                self._loop.add_writer(self._sock.fileno(), self._send)
+                self._loop.add_writer(self._sock.fileno(), self.flush)
             else:
                 self._loop.remove_writer(self._sock.fileno())

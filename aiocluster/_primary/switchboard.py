@@ -54,8 +54,9 @@ class Switchboard:
             self.hub.connect(ELSEWHERE, self._elsewhere, asyncio.get_running_loop())
 
     def attach(self, worker: int, sock: socket.socket) -> None:
-        self.hub.attach(worker, Link(sock, partial(self.hub.receive, worker)))
+        self.hub.attach(worker, link := Link(sock, partial(self.hub.receive, worker)))
         self.hub.set_state(worker, "starting")
+        link.flush()  # So that it knows the other workers before any of the app's code runs.
 
     async def connected(self) -> Exception | None:
         """Why Redis could not be reached at the start, if it could not."""

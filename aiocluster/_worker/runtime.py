@@ -91,7 +91,7 @@ class Runtime:
 
     async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
         try:
-            await end.call("ping")  # Its answer follows the list of the other workers.
+            self._link.read()  # The list of the other workers is there already.
             interface = self._settings.interface
             target = await kinds.build(app.target, interface, app.kwargs)
             configure_logging(self._settings.log_level, f"worker {self._me.id}")

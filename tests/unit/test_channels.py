@@ -94,5 +94,6 @@ def test_every_split_of_bus_bytes_gives_the_same_messages():
     ],
 )
 def test_value_that_json_would_change_is_refused(value):
-    with pytest.raises(TypeError, match="not JSON"):
-        encode(0, 0, 0, "type", {"deep": [(value,)]})
+    for data in (value, [value], {"flat": value}, {"deep": [(value,)]}, [None, [value]]):
+        with pytest.raises(TypeError, match="not JSON"):
+            encode(0, 0, 0, "type", data)
