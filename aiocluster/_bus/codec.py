@@ -61,10 +61,8 @@ def encode(op: int, peer: int, id: int, type: str, data: object) -> bytes:
             f"The data for {type!r} is {len(line):,} bytes, over the limit of "
             f"{MAX_MESSAGE_BYTES:,}. Send it in parts, or send the path of a file."
         )
-    if (kind := data.__class__) is dict:
-        items = data.values()  # type: ignore[attr-defined]
-    else:
-        items = data if kind is list else (data,)
+    kind = data.__class__
+    items: Any = data.values() if kind is dict else data if kind is list else (data,)  # type: ignore[attr-defined]
     if not (_UNCHANGED.issuperset(map(_class_of, items)) or _is_intact(envelope, line)):
         require_json(data, f"The data for {type!r}")
     return line
