@@ -19,6 +19,11 @@ OTHERS = [uvicorn(), granian("asgi"), granian("rsgi"), node()]
 WITH_MIDDLEWARE = "aiohttp_app:app_with_middleware"
 BOTH_CORES = {"workers": 2, "pinned": False}
 
+
+def asgi_servers(module: str) -> list[Server]:
+    return [aiocluster(f"{module}:asgi"), granian("asgi", module), uvicorn(f"{module}:asgi")]
+
+
 ROWS = {
     "keep-alive": Row("Hello world, keep-alive", Throughput(), [aiocluster(), gunicorn(), *OTHERS]),
     "connect": Row(
@@ -47,6 +52,13 @@ ROWS = {
         Throughput("/compute"),
         [aiocluster(name="2 workers", **BOTH_CORES), aiocluster(name="1 worker", pinned=False)],
     ),
+    "asgi": Row("Bare ASGI, keep-alive", Throughput(), asgi_servers("asgi_app")),
+    "asgi-connect": Row(
+        "Bare ASGI, a new connection for each request",
+        Throughput(keep_alive=False),
+        asgi_servers("asgi_app"),
+    ),
+    "fastapi": Row("FastAPI hello world", Throughput(), asgi_servers("fastapi_app")),
     "recovery": Row(
         "From SIGKILL of both workers to the next answer",
         Recovery(),

@@ -36,6 +36,7 @@ class Luggage(NamedTuple):
 
 class Connection(Protocol):
     sock: Socket
+    task: asyncio.Task[None] | None
 
     @property
     def activity(self) -> Activity: ...
@@ -78,6 +79,7 @@ class Host:
         self.context = contextvars.copy_context()
         # A connection is here until its socket is closed and its handler has returned.
         self.connections: set[Connection] = set()
+        self.work: set[asyncio.Future[Any]] = set()  # What else a drain waits for.
         self.outbox = Outbox(self.loop)
         self.closing = False  # At a stop. Responses then say `Connection: close`.
         # In any other drain, it takes idle connections, and returns False if it cannot just now.

@@ -7,6 +7,7 @@ Knowing that is what makes a connection certain that it is idle.
 import re
 from email.utils import formatdate
 from http import HTTPStatus
+from time import time
 from typing import Final
 
 Data = bytes | bytearray
@@ -17,6 +18,17 @@ MAX_CHUNK_LINE = 4096
 MAX_TRAILER_BYTES = 16 * 1024
 
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,16})(?:;[^\r\n]*)?\r\n")
+
+
+_date = (0.0, b"")
+
+
+def date_line() -> bytes:
+    global _date
+    if not 0.0 <= time() - _date[0] < 1.0:
+        second = time() // 1
+        _date = second, f"Date: {formatdate(second, usegmt=True)}\r\n".encode()
+    return _date[1]
 
 
 class Refusal(Exception):
@@ -33,7 +45,7 @@ class Refusal(Exception):
             f"HTTP/1.1 {title}\r\n"
             "Content-Type: text/plain; charset=utf-8\r\n"
             f"Content-Length: {len(body)}\r\n"
-            f"Date: {formatdate(usegmt=True)}\r\n"
+            f"{date_line().decode()}"
             f"Connection: close\r\n\r\n{body}"
         ).encode()
 
@@ -54,6 +66,7 @@ class ChunkedBody:
 
     def __init__(self) -> None:
         self.done = False
+        self.spans: list[tuple[int, int]] = []  # Where the last scan found the content itself.
         self._skip = 0  # Bytes of chunk data still to come.
         self._line = b""
         self._after_data = False
@@ -61,10 +74,12 @@ class ChunkedBody:
 
     def scan(self, data: Data, at: int) -> int:
         """Returns the offset past the last byte of `data` that belongs to the body."""
+        self.spans.clear()
         while at < len(data) and not self.done:
             if self._skip:
                 taken = min(self._skip, len(data) - at)
                 self._skip -= taken
+                self.spans.append((at, at + taken))
                 at += taken
                 continue
             end = data.find(b"\n", at) + 1 or len(data)

@@ -20,6 +20,7 @@ from .wire import Wire
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_LINE_BYTES = 8190
+MAX_HEADERS = 128
 MAX_HELD_BYTES = 64 * 1024  # Of pipelined input. Past it, reading pauses.
 CLOSE_TIMEOUT = 2.0  # For a client to stop sending, once we have answered and are closing.
 
@@ -47,6 +48,7 @@ class HttpConnection(Wire):
         "_phase",
         "_tunnel_after_body",
         "body_fault",
+        "body_incomplete",
         "body_paused",
         "body_wanted",
         "keep_alive_allowed",
@@ -54,6 +56,8 @@ class HttpConnection(Wire):
         "max_line_bytes",
         "task",
     )
+
+    wants_chunks_decoded = False  # Or else `parse_body` gets them as they came.
 
     def __init__(
         self, host: Host, sock: Socket, peer: Any, max_line_bytes: int, max_head_bytes: int
@@ -64,6 +68,7 @@ class HttpConnection(Wire):
         self.task: asyncio.Task[None] | None = None  # The handler's.
         self.keep_alive_allowed = True
         self.body_paused = False  # The app has more of the body than it has read.
+        self.body_incomplete = False  # Its rest is still to come, or never came.
         self.body_fault: Refusal | None = None
         self._phase = IDLE
         self._buffer = bytearray()
@@ -219,9 +224,13 @@ class HttpConnection(Wire):
         else:
             end = self._chunks.scan(data, start)
             done = self._chunks.done
+        self.body_incomplete = not done
         if self.body_wanted:  # An unwanted body gets body_timeout for all of its rest.
             self._time_left = inf if done else self.host.settings.body_timeout
-            self.parse_body(data[start:end])
+            if self._chunks is not None and self.wants_chunks_decoded:
+                self.parse_body(b"".join([data[a:b] for a, b in self._chunks.spans]))
+            else:
+                self.parse_body(data[start:end])
         if done:
             self._phase = TUNNEL if self._tunnel_after_body else HELD
         return end
@@ -277,9 +286,18 @@ class HttpConnection(Wire):
             if self._phase == BODY:
                 self._time_left = self.host.settings.body_timeout
 
-    @property
-    def body_pending(self) -> bool:
-        return self._phase == BODY
+    def send_continue(self) -> None:
+        if self.transport is not None:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def may_keep_alive(self, awaits_continue: bool) -> bool:
+        """For a response's head to say."""
+        return (
+            self.keep_alive_allowed
+            and not (self.host.closing and not self._buffer)  # Pipelined requests have begun.
+            # A client that asked first may now never send its body, and we could not tell.
+            and not (awaits_continue and self.body_incomplete)
+        )
 
     def eof_received(self) -> bool:
         """A client that stops sending has gone, unless it is owed answers to pipelined requests."""

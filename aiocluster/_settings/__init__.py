@@ -40,8 +40,11 @@ class Settings:
     policy: str = _setting("shared", choice("shared"), "How connections reach the workers.")
     interface: str | None = _setting(
         None,
-        unless("auto", choice("aiohttp")),
+        unless("auto", choice("aiohttp", "asgi")),
         "How to call the app. By default, its type or signature tells.",
+    )
+    root_path: str | None = _setting(
+        None, values.path_prefix, "For ASGI: the prefix that a proxy has taken off each path."
     )
     preload: bool | None = _setting(
         None,

@@ -95,6 +95,12 @@ def name(value: object) -> str:
     return text
 
 
+def path_prefix(value: object) -> str:
+    if not re.fullmatch(r"[\w.~/-]*", text := str(value).strip().strip("/"), re.ASCII):
+        raise ValueError("a path such as /api")
+    return text and f"/{text}"
+
+
 def redis_url(value: object) -> str:
     if not re.match("(rediss?|unix)://", text := str(value).strip()):
         raise ValueError("a URL that starts with redis://, rediss:// or unix://")

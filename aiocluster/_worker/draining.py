@@ -3,8 +3,6 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Collection
-from typing import Any
 
 from .._engines.base import Activity, Connection, Host
 from .._log import count, log
@@ -26,10 +24,9 @@ _NOUNS = {
 
 
 class Drain:
-    def __init__(self, host: Host, tasks: Collection[asyncio.Future[Any]]) -> None:
-        """`tasks` is a live view of the work in flight that belongs to no connection."""
+    def __init__(self, host: Host) -> None:
         self._host = host
-        self._tasks = tasks
+        self._tasks = host.work
         self._began = host.loop.time()
         self._timeout = math.inf
         self._idle_close_at = math.inf
@@ -109,7 +106,7 @@ class Drain:
 
     def _summary(self) -> str:
         counts = Counter(_NOUNS[connection.activity] for connection in self._host.connections)
-        counts["background task"] = len(self._tasks)
+        counts["background task"] = len(self._tasks - {c.task for c in self._host.connections})
         return ", ".join(count(number, noun) for noun, number in counts.items() if number)
 
     def _elapsed(self) -> float:

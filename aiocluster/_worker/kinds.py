@@ -10,13 +10,14 @@ from .._engines.base import EngineFactory
 from .._errors import StartError
 
 _FORMS = (
-    "Give an aiohttp Application, `async def handler(request)`, "
+    "Give an aiohttp Application, `async def handler(request)`, an ASGI app, "
     'a function without parameters that returns one, or a "module:name" string.'
 )
 
 
 class Kind(Enum):
     AIOHTTP = auto()
+    ASGI = auto()
     FACTORY = auto()
 
 
@@ -42,7 +43,14 @@ def kind_of(app: object, interface: str | None, kwargs: Mapping[str, Any] | None
         return Kind.FACTORY
     if required == 1 and _is_async(app):
         return Kind.AIOHTTP
-    if required == 1:
+    if required == 3 and _is_async(app):
+        return Kind.ASGI
+    if required == 2 and not _is_async(app):
+        raise StartError(
+            f"Cannot serve {_name(app)}: it is a WSGI app. Name the framework's ASGI one, such as "
+            "Django's project.asgi:application, or wrap it in asgiref.wsgi.WsgiToAsgi."
+        )
+    if required in (1, 3):
         raise _unservable(app, "is not an `async def` function")
     raise _unservable(app, f"takes {required} parameters")
 
@@ -60,7 +68,10 @@ async def build(app: Any, interface: str | None, kwargs: Mapping[str, Any] | Non
 
 
 def engine_for(kind: Kind) -> EngineFactory:
-    assert kind is Kind.AIOHTTP
+    if kind is Kind.ASGI:
+        from .._engines.asgi import AsgiEngine
+
+        return AsgiEngine
     from .._engines.aiohttp import AiohttpEngine
 
     return AiohttpEngine
@@ -72,6 +83,8 @@ def import_engine(kind: Kind) -> None:
         engine_for(kind)
     elif "aiohttp.web" in sys.modules:
         engine_for(Kind.AIOHTTP)
+    else:
+        engine_for(Kind.ASGI)
 
 
 def _required_parameters(app: Any) -> int | None:

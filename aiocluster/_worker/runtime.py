@@ -53,6 +53,7 @@ class Runtime:
         self._birth = birth
         self._settings = birth.settings
         self._host = Host(birth.settings, birth.slot)
+        self._host.work = end.inbox.work
         self._loop = self._host.loop
         self._channel = Channel(birth.control, self._on_frame, self._on_primary_gone)
         self._me = current.current = current.CurrentWorker(
@@ -186,7 +187,7 @@ class Runtime:
 
     def _begin_drain(self, timeout: float, *, stopping: bool) -> None:
         if self._drain is None:
-            self._drain = Drain(self._host, end.inbox.work)
+            self._drain = Drain(self._host)
             end.inbox.draining = True
             for singleton in self._singletons:
                 end.inbox.add_work(singleton).cancel()

@@ -1,4 +1,4 @@
-"""Hello world for the peers that cannot run an aiohttp Application."""
+"""Hello world with no framework."""
 
 
 async def asgi(scope, receive, send) -> None:

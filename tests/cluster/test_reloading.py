@@ -27,8 +27,9 @@ def generations(cluster):
     return sorted((worker.index, worker.generation) for worker in cluster.workers.values())
 
 
-async def test_thirty_reloads_lose_and_close_nothing(tmp_path):
-    async with serve(write_release(tmp_path, 1), port=0, workers=2) as cluster:
+@pytest.mark.parametrize("name", ["handler", "asgi"])
+async def test_thirty_reloads_lose_and_close_nothing(tmp_path, name):
+    async with serve(write_release(tmp_path, 1, name=name), port=0, workers=2) as cluster:
         async with Traffic(cluster.port, **MIXED) as traffic, connect(cluster.port) as watcher:
             for version in range(2, 32):
                 write_release(tmp_path, version)

@@ -130,7 +130,7 @@ async def test_port_that_is_taken(launch):
         (["app:handlr"], 3, "Did you mean 'handler'"),
         (["app:number"], 3, "not callable. Give an aiohttp Application"),
         (["app:plain"], 3, "not an `async def`"),
-        (["app:wsgi"], 3, "takes 2 parameters"),
+        (["app:wsgi"], 3, "it is a WSGI app"),
         (["app:make"], 3, "called as a factory"),
         (["unguarded:app"], 3, '__name__ == "__main__"'),
         (["app:handler", "--workers", "0"], 2, "--workers cannot be '0'"),

@@ -53,7 +53,7 @@ class OurServer:
         await self.engine.announce_drain()
         for connection in list(self.host.connections):
             connection.close_if_idle()
-        drain = Drain(self.host, ())
+        drain = Drain(self.host)
         drain.limit(1, stopping=True)
         await drain.run()
 

@@ -9,19 +9,21 @@ import pytest
 
 from aiocluster._channel.scoreboard import BEGUN, CONNECTIONS, ENDED, new_slot
 from aiocluster._engines.aiohttp import AiohttpEngine
+from aiocluster._engines.asgi import AsgiEngine
 from aiocluster._engines.base import Host
 from aiocluster._settings import Settings
 from aiocluster._worker.accepting import Acceptor
 from aiocluster._worker.draining import Drain
+from support.as_asgi import as_asgi
 from support.client import Client, connect
 from support.processes import until
 
 
 class Server:
-    def __init__(self, stack, app, settings):
+    def __init__(self, stack, engine, app, settings):
         self.stack = stack
         self.host = Host(Settings(**settings), new_slot())
-        self.engine = AiohttpEngine(app, self.host)
+        self.engine = engine(app, self.host)
 
     async def start(self):
         await self.stack.enter_async_context(self.engine.running())
@@ -48,7 +50,7 @@ class Server:
         return client, connection
 
     def drain(self, timeout=20, *, stopping=True):
-        drain = Drain(self.host, ())
+        drain = Drain(self.host)
         drain.limit(timeout, stopping=stopping)
         self.acceptor.close(take_queued=stopping)
         return asyncio.create_task(drain.run())
@@ -57,16 +59,31 @@ class Server:
         self.acceptor.close(take_queued=False)
         for connection in list(self.host.connections):
             connection.abort()
-        await until(lambda: not self.host.connections)
+        for task in self.host.work:
+            task.cancel()
+        await until(lambda: not (self.host.connections or self.host.work))
         self.host.stop_ticking()
         slot = self.host.slot
         assert (slot[CONNECTIONS], slot[BEGUN], self.host.outbox.unstarted) == (0, slot[ENDED], 0)
 
 
 @pytest.fixture
-async def start():
+def engine():
+    """A module that holds for both engines overrides this."""
+    return "aiohttp"
+
+
+@pytest.fixture
+async def start(engine):
+    """It takes an aiohttp handler for either engine, or with `asgi` an ASGI app."""
+
+    def start(app, *, asgi=False, **settings):
+        if engine == "asgi" and not asgi:
+            app, asgi = as_asgi(app), True
+        return Server(stack, AsgiEngine if asgi else AiohttpEngine, app, settings).start()
+
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda app, **settings: Server(stack, app, settings).start()
+        yield start
     assert not errors

@@ -2,14 +2,50 @@
 
 import asyncio
 import contextlib
+import functools
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from aiocluster._channel.scoreboard import BEGUN
+from support.as_asgi import as_asgi
 from support.client import request
 from support.processes import until
+
+
+async def asgi_app(scope, receive, send):
+    """The twin of `handler`."""
+    style = scope.get("query_string", b"").decode()
+    if scope["type"] == "websocket":
+        await receive()
+        await send({"type": "websocket.accept"})
+        if style == "deaf":
+            await asyncio.Event().wait()
+        while style == "push":
+            await send({"type": "websocket.send", "text": "news"})
+            await asyncio.sleep(0.001)
+        while (event := await receive())["type"] == "websocket.receive":
+            await send(event | {"type": "websocket.send"})
+    elif scope.get("path") == "/stream":
+        await send(
+            {
+                "type": "http.response.start",
+                "status": 200,
+                "headers": [(b"Content-Type", style.encode())],
+            }
+        )
+        await send({"type": "http.response.body", "body": b"first", "more_body": True})
+        await asyncio.Event().wait()
+    else:
+        await as_asgi(handler)(scope, receive, send)
+
+
+@pytest.fixture(params=["aiohttp", "asgi"])
+def serve(request, start):
+    if request.param == "asgi":
+        return functools.partial(start, asgi_app, asgi=True)
+    return functools.partial(start, handler)
 
 
 async def handler(request):
@@ -32,8 +68,8 @@ async def handler(request):
     return web.Response(body=await request.read() or b"done")
 
 
-async def test_begun_requests_finish_and_idle_connections_close(start):
-    server = await start(handler)
+async def test_begun_requests_finish_and_idle_connections_close(serve):
+    server = await serve()
     idle, _ = await server.pair(request())
     await idle.response()
     busy, _ = await server.pair(request("/?0.5"))
@@ -49,8 +85,8 @@ async def test_begun_requests_finish_and_idle_connections_close(start):
     await drain
 
 
-async def test_pipelined_requests_have_begun_too(start):
-    server = await start(handler)
+async def test_pipelined_requests_have_begun_too(serve):
+    server = await serve()
     client, _ = await server.pair(request("/?0.1") + request() + request())
     drain = server.drain()
     responses = [await client.response() for _ in range(3)]
@@ -58,8 +94,8 @@ async def test_pipelined_requests_have_begun_too(start):
     await drain
 
 
-async def test_stop_serves_what_is_in_the_kernels_queue(start):
-    server = await start(handler)
+async def test_stop_serves_what_is_in_the_kernels_queue(serve):
+    server = await serve()
     server.acceptor._pause()
     clients = [await server.connect() for _ in range(50)]
     for client in clients:
@@ -72,8 +108,8 @@ async def test_stop_serves_what_is_in_the_kernels_queue(start):
 @pytest.mark.parametrize(
     "raw", [request("/?60"), request("/stream?a/b"), b"GET /stream?a/b HTTP/1.0\r\n\r\n"]
 )
-async def test_deadline_shows_as_an_error_and_is_logged(start, caplog, raw):
-    server = await start(handler)
+async def test_deadline_shows_as_an_error_and_is_logged(serve, caplog, raw):
+    server = await serve()
     client = await server.connect()
     client.send(raw)
     await until(lambda: server.host.slot[BEGUN])
@@ -84,8 +120,8 @@ async def test_deadline_shows_as_an_error_and_is_logged(start, caplog, raw):
 
 
 @pytest.mark.parametrize(("linger", "timeout"), [(0.1, 60), (60, 0.1)])
-async def test_event_stream_is_ended_cleanly(start, caplog, linger, timeout):
-    server = await start(handler, linger_timeout=linger)
+async def test_event_stream_is_ended_cleanly(serve, caplog, linger, timeout):
+    server = await serve(linger_timeout=linger)
     client = await server.connect()
     client.send(request("/stream?text/event-stream"))
     await client.head()
@@ -97,8 +133,8 @@ async def test_event_stream_is_ended_cleanly(start, caplog, linger, timeout):
 
 @pytest.mark.parametrize("style", ["echo", "push", "deaf"])
 @pytest.mark.parametrize(("stopping", "code"), [(True, 1001), (False, 1012)])
-async def test_websockets_are_told_why(start, caplog, stopping, code, style):
-    server = await start(handler, linger_timeout=0.3)
+async def test_websockets_are_told_why(serve, caplog, stopping, code, style):
+    server = await serve(linger_timeout=0.3)
 
     async def chatter(websocket):
         with contextlib.suppress(ConnectionError):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gzip
 import hashlib
+import itertools
 import os
 import socket
 import sys
@@ -25,6 +26,14 @@ CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
 CLOSE = ["Connection: close"]
 
 marker = contextvars.ContextVar("marker", default="clean")
+
+
+@pytest.fixture(params=["aiohttp", "asgi"])
+def engine(request):
+    return request.param
+
+
+only_aiohttp = pytest.mark.parametrize("engine", ["aiohttp"])  # ASGI leaves these to the app.
 
 
 async def handler(request):
@@ -74,7 +83,7 @@ REQUESTS = [
     (request("/unread", "POST", request("/smuggled")), b"/unread"),
     (CHUNKED.replace(b"echo", b"skip") + b"2\r\nab\r\n0\r\n\r\n", b"/skip"),
     (request("/echo", "POST", b"kept", ["Connection: Upgrade", "Upgrade: h2c"]), b"kept"),
-    (request("/declined", headers=["Connection: Upgrade", "Upgrade: websocket"]), b"/declined"),
+    (request("/declined", headers=["Connection: Upgrade", "Upgrade: tcp"]), b"/declined"),
     (b"\r\n" + request("/last"), b"/last"),
 ]
 
@@ -302,7 +311,10 @@ async def test_unread_compressed_body_is_not_inflated(start, size):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("framing", ["length", "chunks", "gzip"])
+@pytest.mark.parametrize(
+    ("engine", "framing"),
+    [*itertools.product(["aiohttp", "asgi"], ["length", "chunks"]), ("aiohttp", "gzip")],
+)
 async def test_large_bodies_arrive_whole_one_after_another(start, framing):
     client = await (await start(handler)).connect()
     body = bytes(range(256)) * 20_000
@@ -317,6 +329,7 @@ async def test_large_bodies_arrive_whole_one_after_another(start, framing):
         assert (await client.response()).body.decode() == hashlib.sha256(body).hexdigest()
 
 
+@only_aiohttp
 async def test_body_that_cannot_be_decompressed_gets_400(start):
     client = await (await start(handler)).connect()
     response = await client.ask("/echo", "POST", b"not gzip", ["Content-Encoding: gzip"])
@@ -476,6 +489,7 @@ async def test_eager_task_factory(start):
     assert {(await client.response()).body for _ in range(2000)} == {b"a"}
 
 
+@only_aiohttp
 async def test_stand_in_transport_has_every_method(start):
     async def curious(request):
         transport = request.transport

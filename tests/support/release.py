@@ -25,6 +25,15 @@ async def handler(request):
     body = VERSION.encode() + b" " + await request.read()
     headers = {{"Content-Type": "a/b", "Worker": f"{{me.id}} {{me.index}}"}}
     return web.Response(body=body, headers=headers)
+
+async def asgi(scope, receive, send):
+    assert scope["type"] == "http"
+    body, more = VERSION.encode() + b" ", True
+    while more:
+        event = await receive()
+        body, more = body + event.get("body", b""), event.get("more_body")
+    await send({{"type": "http.response.start", "status": 200}})
+    await send({{"type": "http.response.body", "body": body}})
 {bottom}
 """
 
@@ -37,14 +46,14 @@ BROKEN = {
 }
 
 
-def write_release(directory, version, *, top="", start="", handle="", bottom=""):
+def write_release(directory, version, *, top="", start="", handle="", bottom="", name="handler"):
     """Saved by rename, as editors and deploy tools do."""
     start, handle = (textwrap.indent(textwrap.dedent(t), "    ").strip() for t in (start, handle))
     source = SOURCE.format(version=str(version), top=top, start=start, handle=handle, bottom=bottom)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "app.tmp").write_text(source)
     os.replace(directory / "app.tmp", directory / "app.py")
-    return f"{directory}/app.py:handler"
+    return f"{directory}/app.py:{name}"
 
 
 def version_of(response):

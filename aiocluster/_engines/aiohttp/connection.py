@@ -10,7 +10,7 @@ from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.web_protocol import PayloadAccessError, RequestPayloadError
 
 from ..base import Activity, Socket
-from ..http import BODY, CLOSE_TIMEOUT
+from ..http import CLOSE_TIMEOUT
 from .plain import serialize
 from .protocol import AiohttpProtocol
 from .request import InvitingReader, Request, Writer
@@ -93,7 +93,7 @@ class AiohttpConnection(AiohttpProtocol):
                 client_max_fields=request._client_max_fields,
             )
         # An Application answers Expect through its route's expect handler.
-        if _EXPECT in message.headers and self.body_pending and not hasattr(request, "_app"):
+        if _EXPECT in message.headers and self.body_incomplete and not hasattr(request, "_app"):
             self.payload.__class__ = InvitingReader
 
     def _release(self, request: Request) -> None:
@@ -113,22 +113,12 @@ class AiohttpConnection(AiohttpProtocol):
 
     def invite_body(self) -> None:
         wanted = self.message.headers[_EXPECT].lower() == "100-continue"
-        if (
-            wanted
-            and self.message.version == HttpVersion11
-            and self.transport
-            and not self.response
-        ):
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if wanted and self.message.version == HttpVersion11 and not self.response:
+            self.send_continue()
 
     def will_keep_alive(self, message: RawRequestMessage) -> bool:
-        return (
-            not message.should_close
-            and self.keep_alive_allowed
-            and not (self.host.closing and not self._buffer)  # Pipelined requests have begun.
-            # A client that asked first may now never send its body, and we could not tell.
-            and not (self._phase == BODY and _EXPECT in message.headers)
-        )
+        expects = self.body_incomplete and _EXPECT in message.headers
+        return not message.should_close and self.may_keep_alive(expects)
 
     async def _write(self, request: Request, response: web.StreamResponse) -> bool:
         """Write any response by aiohttp's own code. Returns whether the connection can go on."""

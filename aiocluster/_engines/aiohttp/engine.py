@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from ..._log import log
 from ..base import Host, Luggage, Socket
-from ..http import MAX_HEAD_BYTES, MAX_LINE_BYTES
+from ..http import MAX_HEAD_BYTES, MAX_HEADERS, MAX_LINE_BYTES
 from . import plain
 from .connection import AiohttpConnection
 from .dispatch import Dispatcher, is_stock
@@ -26,7 +26,7 @@ class Options:
 
     max_line_size: int = MAX_LINE_BYTES
     max_field_size: int = MAX_LINE_BYTES
-    max_headers: int = 128
+    max_headers: int = MAX_HEADERS
     read_bufsize: int = DEFAULT_CHUNK_SIZE
     auto_decompress: bool = True
     handler_cancellation: bool = False

@@ -1,11 +1,12 @@
 """Writing an ordinary Response in one step, with the bytes that aiohttp would send."""
 
-from email.utils import formatdate
 from time import time
 
 from aiohttp import hdrs, web
 from aiohttp.http import SERVER_SOFTWARE
 from aiohttp.http_writer import _serialize_headers
+
+from ..framing import date_line
 
 # Classes that are known to add nothing to how a Response is written.
 CLASSES = frozenset(
@@ -76,6 +77,5 @@ def _head(response: web.Response) -> bytes | None:
 def _begin_second() -> None:
     global _common_headers, _second
     _second = time() // 1
-    date = formatdate(_second, usegmt=True)
-    _common_headers = f"Date: {date}\r\nServer: {SERVER_SOFTWARE}\r\n".encode()
+    _common_headers = date_line() + f"Server: {SERVER_SOFTWARE}\r\n".encode()
     _heads.clear()

@@ -102,7 +102,8 @@ class Request(web.Request):
         return body.decode((has_parameters and self.charset) or "utf-8")
 
     async def _prepare_hook(self, response: web.StreamResponse) -> None:
-        self._protocol.response = response
+        if self._payload_writer is self._protocol.writer:  # Or else our turn is over.
+            self._protocol.response = response
         if response._must_be_empty_body and response.status != 101 and self._method != "CONNECT":
             self._payload_writer.__class__ = BodylessWriter
         await super()._prepare_hook(response)

@@ -1,0 +1,254 @@
+"""One HTTP request and its response: the app's `receive` and `send`."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from ..._log import log
+from ..base import Activity
+from ..framing import Data, date_line
+from . import heads
+
+if TYPE_CHECKING:
+    from .connection import AsgiConnection
+
+Event = dict[str, Any]
+
+MAX_UNREAD_BYTES = 512 * 1024  # Past it, reading pauses.
+_MAX_JOINED_BYTES = 64 * 1024  # A larger body is not worth copying to save a buffer.
+_YIELD_EVERY = 64  # Parts of a stream. A fast client would let it keep the loop to itself.
+
+# How the end of the response's body is shown.
+_UNSTARTED, _COUNTED, _CHUNKED, _UNTIL_CLOSE, _BODYLESS = range(5)
+
+
+class Exchange:
+    """It outlives its turn on the connection, and must then leave the connection alone."""
+
+    __slots__ = (
+        "_body",
+        "_changed",
+        "_connection",
+        "_head",
+        "_keep_alive",
+        "_left",
+        "_mode",
+        "_parts",
+        "activity",
+        "done",
+        "ending",
+        "expects",
+        "gone",
+        "scope",
+        "task",
+    )
+
+    def __init__(self, connection: AsgiConnection, scope: Event, keep_alive: bool) -> None:
+        self.scope = scope
+        self.done = False  # The response is over, and the connection has moved on.
+        self.gone = False  # No one will read it.
+        self.expects = self.ending = False
+        self.activity: Activity | None = None
+        self.task: asyncio.Task[None] | None = None
+        self._connection = connection
+        self._keep_alive = keep_alive
+        self._body: Data | None = b""  # What the app has yet to read. None once it has read all.
+        self._changed: asyncio.Event | None = None
+        self._head: bytes | None = None  # Until it is written; then empty.
+        self._mode = _UNSTARTED
+
+    def describe(self) -> str:
+        return f"{self.scope.get('method', 'WebSocket')} {self.scope['path']!r}"
+
+    # The request
+
+    def body_received(self, part: Data) -> None:
+        if not self._body:
+            self._body = part
+        elif isinstance(self._body, bytearray):
+            self._body += part
+        else:
+            self._body = bytearray().join((self._body, part))
+        if len(self._body) > MAX_UNREAD_BYTES:
+            self._set_paused(True)
+        self._wake()
+
+    async def receive(self) -> Event:
+        connection = self._connection
+        while not self.done:
+            body = self._body
+            more = connection.body_incomplete
+            if body or (body is not None and not more):
+                self._body = b"" if more else None
+                if connection.body_paused:
+                    self._set_paused(False)
+                return {"type": "http.request", "body": bytes(body), "more_body": more}
+            if self.gone:
+                break
+            if self.expects and more and self._mode == _UNSTARTED:
+                self.expects = False
+                connection.send_continue()
+            await self._wait()
+        return {"type": "http.disconnect"}
+
+    def client_left(self) -> None:
+        self.gone = True
+        self._wake()
+
+    def cut_short(self, status: int, why: str) -> None:
+        """Answer in the app's place, if the client has seen nothing of its response."""
+        connection = self._connection
+        if not self.gone and self._head != b"":
+            connection.refuse(status, why)
+        elif not self.gone and self._mode == _UNTIL_CLOSE:
+            connection.reset()  # A plain close would pass for the body's end.
+        elif not self.gone:
+            connection.close()
+        self.client_left()
+
+    # The response
+
+    async def send(self, event: Event) -> None:
+        kind = event["type"]
+        if kind == "http.response.start" and self._mode == _UNSTARTED and not self.done:
+            self._start(event["status"], event.get("headers", ()))
+        elif kind == "http.response.body" and self._mode != _UNSTARTED and not self.done:
+            if event.get("more_body"):
+                await self._stream(event.get("body", b""))
+            else:
+                self._end(event.get("body", b""))
+        else:
+            when = "after" if self.done else "before" if self._mode == _UNSTARTED else "during"
+            raise RuntimeError(f"The app sent {kind!r} {when} the response, which is out of order.")
+
+    def _start(self, status: int, headers: Any) -> None:
+        lines, noted = heads.serialize(headers)
+        head = heads.status_line(status) + lines
+        scope = self.scope
+        if b"date" not in noted:
+            head += date_line()
+        if b"connection" in noted and b"close" in noted[b"connection"].lower():
+            self._keep_alive = False
+        if status == 204 or status == 304 or scope.get("method") == "HEAD":
+            self._mode = _BODYLESS
+        elif b"content-length" in noted:
+            self._mode, self._left = _COUNTED, int(noted[b"content-length"])
+        elif scope["http_version"] == "1.1":
+            self._mode = _CHUNKED
+            head += b"transfer-encoding: chunked\r\n"
+        else:
+            self._mode, self._keep_alive = _UNTIL_CLOSE, False
+        self._keep_alive = self._keep_alive and self._connection.may_keep_alive(self.expects)
+        if not self._keep_alive:
+            head += b"" if b"connection" in noted else b"connection: close\r\n"
+        elif scope["http_version"] != "1.1":
+            head += b"connection: keep-alive\r\n"
+        self._head = head + b"\r\n"
+        self._parts = 0
+        if self._mode != _COUNTED:
+            if scope.get("method") == "GET" and b"content-type: text/event-stream" in lines.lower():
+                self.activity = Activity.EVENT_STREAM
+            # A stream's first part may be long in coming, and its client is waiting for the head.
+            self._connection.host.loop.call_soon(self._write_head)
+
+    def _write_head(self) -> None:
+        if self._head and not self.done:
+            self._write(b"")
+
+    def _frame(self, body: Any, *, last: bool) -> bytes:
+        if type(body) is not bytes:
+            body = bytes(memoryview(body))  # Its owner may change it while it is waiting.
+        if self._mode == _COUNTED:
+            left = self._left - len(body)
+            if left < 0 or (last and left):
+                raise RuntimeError(
+                    f"The app sent {'more' if left < 0 else 'less'} than its Content-Length."
+                )
+            self._left = left
+        elif self._mode == _CHUNKED:
+            framed = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
+            return framed + b"0\r\n\r\n" if last else framed
+        elif self._mode == _BODYLESS:
+            return b""
+        return body  # type: ignore[no-any-return]
+
+    def _write(self, data: bytes) -> None:
+        head, self._head = self._head, b""
+        transport = self._connection.transport
+        if transport is not None and not self.gone:
+            transport.writelines((head or b"", data))
+
+    async def _stream(self, body: Any) -> None:
+        if self.gone:  # Only here, so that what follows a whole response still runs.
+            raise ConnectionResetError("The client has gone.")
+        self._write(self._frame(body, last=False))
+        await self._take_breath()
+
+    async def _take_breath(self) -> None:
+        self._parts += 1
+        if self._connection.writing_paused:
+            await self._connection.flush()
+        elif not self._parts % _YIELD_EVERY:
+            await asyncio.sleep(0)
+
+    def _end(self, body: Any) -> None:
+        data = self._frame(body, last=True)
+        if self._head and len(data) <= _MAX_JOINED_BYTES and not self.gone:
+            self._leave().send_whole(self._head + data, self._keep_alive)
+        else:
+            self._write(data)
+            self._leave().finish(self._keep_alive)
+
+    def _log_unless_expected(self, error: BaseException | None) -> None:
+        assert self.task is not None
+        cancelled = isinstance(error, asyncio.CancelledError) and self.task.cancelling()
+        if error is not None and not (cancelled or (self.gone and _is_about_leaving(error))):
+            log.error("Error handling %s", self.describe(), exc_info=error)
+
+    def app_ended(self, error: BaseException | None) -> None:
+        self._log_unless_expected(error)
+        if self.done:
+            return
+        if self.ending and self._mode in (_CHUNKED, _UNTIL_CLOSE):
+            self._keep_alive = False
+            self._end(b"")
+            return
+        if error is None and not self.gone:
+            log.error("The app returned without finishing its response to %s.", self.describe())
+        self.cut_short(500, "the app failed")
+        self._leave().finish(False)
+
+    def say_goodbye(self, code: int) -> None:
+        """Only a WebSocket can."""
+
+    def _leave(self) -> AsgiConnection:
+        connection = self._connection
+        self.done = True
+        connection.exchange = None
+        connection.body_wanted = False
+        if connection.body_paused:
+            self._set_paused(False)
+        if self._changed is not None:
+            self._wake()
+        return connection
+
+    def _set_paused(self, paused: bool) -> None:
+        self._connection.body_paused = paused
+        self._connection.update_reading()
+
+    async def _wait(self) -> None:
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
+
+
+def _is_about_leaving(error: BaseException) -> bool:
+    """Frameworks wrap it, or raise their own on being told of the disconnect."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_about_leaving, error.exceptions))
+    return isinstance(error, ConnectionError) or "Disconnect" in type(error).__name__
