@@ -24,7 +24,9 @@ PR_SET_CHILD_SUBREAPER = 36
 def pytest_configure():
     # Orphans then come to us and not to init, so that no leak can hide.
     assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
-    for name in [name for name in os.environ if name.startswith(("AIOCLUSTER_", "WEB_CONC"))]:
+    for name in [
+        name for name in os.environ if name.startswith(("AIOCLUSTER_", "WEB_CONC", "FORWARDED_"))
+    ]:
         del os.environ[name]
     tempfile.gettempdir()  # It is remembered, and must not be one test's own.
     Loop().close()  # libuv keeps a pipe from its first loop on.

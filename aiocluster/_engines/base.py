@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 from .._channel.scoreboard import HEARTBEAT, Slot
 from .._settings import Settings
 from .outbox import Outbox
+from .proxies import Proxies
 
 Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
 
@@ -25,6 +26,7 @@ class Activity(Enum):
     WORK = auto()
     WEBSOCKET = auto()
     EVENT_STREAM = auto()
+    STREAM = auto()  # Of the streams engine.
 
 
 class Luggage(NamedTuple):
@@ -46,6 +48,16 @@ class Connection(Protocol):
     def tick(self, interval: float) -> None:
         """Count `interval` seconds against its timeouts."""
 
+    def end_stream(self) -> None:
+        """End an endless stream cleanly, so that its client reconnects."""
+
+    def abort(self) -> None:
+        """Cancel its work, and close it so that the client sees an error."""
+
+
+class WebConnection(Connection, Protocol):
+    """One that can be IDLE or a WEBSOCKET."""
+
     def close_if_idle(self) -> None: ...
 
     def move_if_idle(self) -> bool:
@@ -61,12 +73,6 @@ class Connection(Protocol):
 
     def close_websocket(self, code: int) -> None: ...
 
-    def end_stream(self) -> None:
-        """End an event stream cleanly, so that its client reconnects."""
-
-    def abort(self) -> None:
-        """Cancel its work, and close it so that the client sees an error."""
-
 
 class Host:
     """The worker, as an engine sees it."""
@@ -80,10 +86,11 @@ class Host:
         # A connection is here until its socket is closed and its handler has returned.
         self.connections: set[Connection] = set()
         self.work: set[asyncio.Future[Any]] = set()  # What else a drain waits for.
+        self.proxies = Proxies(settings.trusted_proxies or ())
         self.outbox = Outbox(self.loop)
         self.closing = False  # At a stop. Responses then say `Connection: close`.
         # In any other drain, it takes idle connections, and returns False if it cannot just now.
-        self.mover: Callable[[Connection], bool] | None = None
+        self.mover: Callable[[WebConnection], bool] | None = None
         self.request_limit = 0
         self.on_request_limit: Callable[[], None] = lambda: None
 
@@ -93,6 +100,9 @@ class Host:
         settings = self.settings
         shortest = min(settings.keepalive_timeout, settings.header_timeout, settings.body_timeout)
         self._tick(min(max(shortest / 4, 0.01), MAX_TICK))
+
+    def doing(self, activity: Literal[Activity.IDLE, Activity.WEBSOCKET]) -> list[WebConnection]:
+        return [cast(WebConnection, c) for c in self.connections if c.activity is activity]
 
     def stop_ticking(self) -> None:
         self._ticker.cancel()
@@ -105,6 +115,8 @@ class Host:
 
 
 class Engine(Protocol):
+    client_speaks_first: bool
+
     def running(self) -> AbstractAsyncContextManager[None]:
         """The app's own start-up and clean-up."""
 

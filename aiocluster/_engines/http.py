@@ -302,9 +302,12 @@ class HttpConnection(Wire):
     def eof_received(self) -> bool:
         """A client that stops sending has gone, unless it is owed answers to pipelined requests."""
         # Each resume_reading() finds the end again.
-        owed = self._client_finished or bool(self._buffer)
+        owed = self._client_finished or bool(self._buffer.strip(b"\r\n"))
         self._client_finished = True
-        return owed and self._phase == HELD
+        if owed and self._phase == HELD:
+            self._time_left = self.host.settings.body_timeout  # It may have gone all the same.
+            return True
+        return False
 
     # Between requests
 

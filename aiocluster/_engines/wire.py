@@ -22,6 +22,11 @@ _FILE_PROBE = 16 * 1024
 _NONBLOCK = int(socket.SOCK_NONBLOCK)
 
 
+def reset_on_close(sock: Socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
 class Wire(asyncio.Protocol):
     # Slots here and in subclasses: an attribute with a default on its class is slow to read.
     __slots__ = (
@@ -130,8 +135,7 @@ class Wire(asyncio.Protocol):
     def reset(self) -> None:
         """Close with a reset. A plain close can pass for the end of a body."""
         if self.transport is not None:
-            with contextlib.suppress(OSError):
-                self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(self.sock)
             self.transport.abort()
 
     def tick(self, interval: float) -> None:

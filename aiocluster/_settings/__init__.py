@@ -12,6 +12,7 @@ from .values import choice, integer, positive_seconds, seconds, unless
 
 MAX_WORKERS = 1024
 
+_USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
 _OFF = "off 0 false no none"
 _SURGE = unless("auto", integer(1, MAX_WORKERS))
 
@@ -40,8 +41,13 @@ class Settings:
     policy: str = _setting("shared", choice("shared"), "How connections reach the workers.")
     interface: str | None = _setting(
         None,
-        unless("auto", choice("aiohttp", "asgi")),
+        unless("auto", choice("aiohttp", "asgi", "streams")),
         "How to call the app. By default, its type or signature tells.",
+    )
+    trusted_proxies: str | Sequence[str] | None = _setting(
+        None,
+        values.networks,
+        "Whose X-Forwarded-For and -Proto count: addresses, networks, unix or *.",
     )
     root_path: str | None = _setting(
         None, values.path_prefix, "For ASGI: the prefix that a proxy has taken off each path."
@@ -139,10 +145,9 @@ def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str
         },
         variable,
     )
-    if "workers" not in explicit | ambient and "WEB_CONCURRENCY" in variables:
-        ambient["workers"] = parse_setting(
-            "workers", variables["WEB_CONCURRENCY"], "WEB_CONCURRENCY"
-        )
+    for name, usual in _USUAL_VARIABLES.items():
+        if name not in explicit | ambient and usual in variables:
+            ambient[name] = parse_setting(name, variables[usual], usual)
     if explicit.keys() & {"host", "port"}:
         ambient.pop("bind", None)
     settings = Settings(**ambient | explicit)

@@ -95,6 +95,16 @@ def name(value: object) -> str:
     return text
 
 
+def networks(value: object) -> list[str]:
+    from ipaddress import ip_network
+
+    try:
+        texts = filter(None, map(str.lower, _items(value)))
+        return [t if t in ("*", "unix") else str(ip_network(t, strict=False)) for t in texts]
+    except ValueError:
+        raise ValueError("IP addresses, networks such as 10.0.0.0/8, unix or *") from None
+
+
 def path_prefix(value: object) -> str:
     if not re.fullmatch(r"[\w.~/-]*", text := str(value).strip().strip("/"), re.ASCII):
         raise ValueError("a path such as /api")

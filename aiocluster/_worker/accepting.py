@@ -29,7 +29,9 @@ class Acceptor:
             listener.setblocking(False)
             if listener.family != socket.AF_UNIX:
                 # Wake us when the request is there too, or after a second of silence.
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
+                listener.setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.client_speaks_first
+                )
         self._resume()
 
     def close(self, *, take_queued: bool) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter
 
-from .._engines.base import Activity, Connection, Host
+from .._engines.base import Activity, Connection, Host, WebConnection
 from .._log import count, log
 
 STEP = 0.01
@@ -20,6 +20,7 @@ _NOUNS = {
     Activity.WORK: "request",
     Activity.WEBSOCKET: "WebSocket",
     Activity.EVENT_STREAM: "event stream",
+    Activity.STREAM: "stream",
 }
 
 
@@ -49,10 +50,7 @@ class Drain:
         reported = False
         while self._host.connections or self._tasks:
             elapsed = self._elapsed()
-            groups: dict[Activity, list[Connection]] = {activity: [] for activity in Activity}
-            for connection in self._host.connections:
-                groups[connection.activity].append(connection)
-            self._advance(groups, elapsed)
+            self._advance(elapsed)
             if elapsed >= self._timeout:
                 await self._cancel_the_rest()
                 return
@@ -61,22 +59,25 @@ class Drain:
                 log.info("Waiting up to %.0f s for %s.", self._timeout - elapsed, self._summary())
             await asyncio.sleep(min(max(STEP, elapsed / 10), 0.25, self._timeout - elapsed))
 
-    def _advance(self, groups: dict[Activity, list[Connection]], elapsed: float) -> None:
-        linger = min(self._host.settings.linger_timeout, self._timeout)
-        for connection in groups[Activity.IDLE]:
-            if not connection.move_if_idle() and elapsed >= min(self._idle_close_at, self._timeout):
-                connection.close_if_idle()
+    def _advance(self, elapsed: float) -> None:
+        host = self._host
+        linger = min(host.settings.linger_timeout, self._timeout)
+        for idle in host.doing(Activity.IDLE):
+            if not idle.move_if_idle() and elapsed >= min(self._idle_close_at, self._timeout):
+                idle.close_if_idle()
         # Requests may still have something to say to WebSockets, but cannot hold them for long.
-        if not groups[Activity.WORK] or elapsed >= min(linger, self._timeout / 2):
-            self._close_websockets(groups[Activity.WEBSOCKET], elapsed)
+        busy = any(connection.activity is Activity.WORK for connection in host.connections)
+        if not busy or elapsed >= min(linger, self._timeout / 2):
+            self._close_websockets(host.doing(Activity.WEBSOCKET), elapsed)
         if elapsed >= linger:
-            # A WebSocket's handler that is still here has not noticed that it is closed.
-            closed = self._told.intersection(groups[Activity.WEBSOCKET])
-            for connection in {*groups[Activity.EVENT_STREAM], *closed} - self._ended:
-                self._ended.add(connection)
-                connection.end_stream()
+            for connection in host.connections - self._ended:
+                # A WebSocket's handler that is still here has not noticed that it is closed.
+                deaf = connection in self._told and connection.activity is Activity.WEBSOCKET
+                if deaf or connection.activity in (Activity.EVENT_STREAM, Activity.STREAM):
+                    self._ended.add(connection)
+                    connection.end_stream()
 
-    def _close_websockets(self, websockets: list[Connection], elapsed: float) -> None:
+    def _close_websockets(self, websockets: list[WebConnection], elapsed: float) -> None:
         waiting = [connection for connection in websockets if connection not in self._told]
         if not waiting:
             return

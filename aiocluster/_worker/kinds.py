@@ -11,6 +11,7 @@ from .._errors import StartError
 
 _FORMS = (
     "Give an aiohttp Application, `async def handler(request)`, an ASGI app, "
+    "`async def connected(reader, writer)`, "
     'a function without parameters that returns one, or a "module:name" string.'
 )
 
@@ -18,6 +19,7 @@ _FORMS = (
 class Kind(Enum):
     AIOHTTP = auto()
     ASGI = auto()
+    STREAMS = auto()
     FACTORY = auto()
 
 
@@ -45,7 +47,9 @@ def kind_of(app: object, interface: str | None, kwargs: Mapping[str, Any] | None
         return Kind.AIOHTTP
     if required == 3 and _is_async(app):
         return Kind.ASGI
-    if required == 2 and not _is_async(app):
+    if required == 2 and _is_async(app):
+        return Kind.STREAMS
+    if required == 2:
         raise StartError(
             f"Cannot serve {_name(app)}: it is a WSGI app. Name the framework's ASGI one, such as "
             "Django's project.asgi:application, or wrap it in asgiref.wsgi.WsgiToAsgi."
@@ -68,6 +72,10 @@ async def build(app: Any, interface: str | None, kwargs: Mapping[str, Any] | Non
 
 
 def engine_for(kind: Kind) -> EngineFactory:
+    if kind is Kind.STREAMS:
+        from .._engines.streams import StreamsEngine
+
+        return StreamsEngine
     if kind is Kind.ASGI:
         from .._engines.asgi import AsgiEngine
 

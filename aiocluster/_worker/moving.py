@@ -11,7 +11,7 @@ from collections import deque
 
 from .._channel import frames
 from .._channel.control import Channel
-from .._engines.base import Connection, Engine, Luggage, Socket
+from .._engines.base import Engine, Luggage, Socket, WebConnection
 
 MAX_BATCH = 128  # Taking one over stalls the receiver's requests for a few milliseconds.
 MAX_BATCH_BYTES = 96 * 1024  # Of pipelined input. In base64, it still fits in a frame.
@@ -24,12 +24,12 @@ class Mover:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[Connection] = deque()
-        self._sent: list[Connection] = []
+        self._waiting: deque[WebConnection] = deque()
+        self._sent: list[WebConnection] = []
         self._batch = MAX_BATCH
         self._retry_at = 0.0
 
-    def offer(self, connection: Connection) -> bool:
+    def offer(self, connection: WebConnection) -> bool:
         if self._loop.time() < self._retry_at:
             return False
         if not self._waiting:

@@ -14,7 +14,7 @@ from .._bus.worker import end
 from .._channel import frames
 from .._channel.control import Channel
 from .._channel.scoreboard import DRAINING, Slot
-from .._engines.base import Engine, Host
+from .._engines.base import Activity, Engine, Host
 from .._errors import Failure, WorkerGoneError
 from .._log import configure_logging, log
 from .._os.descriptors import private_source
@@ -203,6 +203,6 @@ class Runtime:
             self._mover.take_back()
         else:
             self._host.mover = self._mover.offer
-            for connection in self._host.connections:
+            for connection in self._host.doing(Activity.IDLE):
                 connection.move_if_idle()
         self._channel.send(frames.Draining())

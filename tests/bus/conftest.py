@@ -1,19 +1,16 @@
 import contextlib
-import os
-import shutil
 
 import pytest
 
 from aiocluster import serve
 from support.program import APPS
 from support.redis_server import RedisServer
+from support.required import require
 
 
 @pytest.fixture
 async def redis():
-    if not shutil.which("redis-server"):
-        give_up = pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip
-        give_up("redis-server is not installed.")
+    require("redis-server")
     async with RedisServer() as server:
         yield server
 

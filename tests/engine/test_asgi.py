@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 
 from aiocluster import StartError
-from aiocluster._engines.asgi import websocket
+from aiocluster._engines.asgi import exchange, websocket
 from support.client import request
 from support.processes import until
 
@@ -299,3 +299,56 @@ async def test_websocket_can_be_denied(serve, events, status):
     server = await serve(sending(*events))
     assert (await (await server.connect()).ask(headers=UPGRADE)).status == status
     assert (await (await server.connect()).ask(headers=UPGRADE[:2])).status == 400
+
+
+async def test_app_that_takes_the_lifespan_for_a_request_is_served(serve):
+    async def naive(scope, receive, send):
+        await receive()
+        await send(head((b"Connection", b"keep-alive")))
+        await send(body(b"ok"))
+
+    response = await (await (await serve(naive)).connect()).ask(headers=["Connection: close"])
+    assert (response.body, response.headers.getall("Connection")) == (b"ok", ["close"])
+
+
+@pytest.mark.parametrize("parts", [1000, 10**9])
+async def test_stream_to_a_client_that_left_ends_with_its_clean_up(serve, monkeypatch, parts):
+    monkeypatch.setattr(exchange, "UNHEARD_LIMIT", 10 if parts == 1000 else 0.05)
+    endings = []
+
+    async def app(scope, receive, send):
+        await sending(head())(scope, receive, send)
+        try:
+            for _ in range(parts):
+                await send(body(bytes(100_000), True))
+            endings.append("finished")
+        except OSError:
+            endings.append("stopped")
+
+    client = await (await serve(app)).connect()
+    client.send(request())
+    await client.head()
+    await client.close()
+    assert await until(lambda: endings) == ["finished" if parts == 1000 else "stopped"]
+
+
+@pytest.mark.parametrize("after", [b"\r\n", request()])
+async def test_disconnect_is_reported_whatever_follows_the_request(serve, after):
+    events = []
+
+    async def app(scope, receive, send):
+        assert scope["type"] == "http"
+        events.extend([(await receive())["type"] for _ in range(2)])
+
+    client, _ = await (await serve(app, body_timeout=0.1)).pair(request() + after)
+    await client.close()
+    assert await until(lambda: events) == ["http.request", "http.disconnect"]
+
+
+async def test_pings_from_a_client_that_does_not_read_are_bounded(serve, echo):
+    client, connection = await (await serve(echo)).pair(request(headers=UPGRADE))
+    await client.head()
+    client.writer.transport.pause_reading()
+    client.send(frame(0x89, b"x" * 125) * 20_000)
+    await client.writer.drain()
+    assert connection.transport.get_write_buffer_size() < 1000

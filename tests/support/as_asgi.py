@@ -22,6 +22,9 @@ def as_asgi(handler):
         request = SimpleNamespace(
             path=scope["path"],
             query_string=scope["query_string"].decode(),
+            remote=scope["client"] and scope["client"][0],
+            scheme=scope["scheme"],
+            clone=lambda: request,
             read=read,
             content=SimpleNamespace(iter_any=iter_any),
         )

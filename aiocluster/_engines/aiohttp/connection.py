@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .engine import AiohttpEngine
 
 _EXPECT = hdrs.EXPECT
+_FOR, _PROTO = hdrs.X_FORWARDED_FOR, hdrs.X_FORWARDED_PROTO
 _new = object.__new__
 
 
@@ -50,6 +51,9 @@ class AiohttpConnection(AiohttpProtocol):
         try:
             if payload is not EMPTY_PAYLOAD or message.path[0] != "/":
                 self._complete(request)
+            headers = message.headers
+            if self.host.proxies.worth_looking and (_FOR in headers or _PROTO in headers):
+                self._look_behind_proxy(request)
             try:
                 response = await engine.dispatch(request)(request)
             except web.HTTPException as error:
@@ -95,6 +99,14 @@ class AiohttpConnection(AiohttpProtocol):
         # An Application answers Expect through its route's expect handler.
         if _EXPECT in message.headers and self.body_incomplete and not hasattr(request, "_app"):
             self.payload.__class__ = InvitingReader
+
+    def _look_behind_proxy(self, request: Request) -> None:
+        chain, schemes = (",".join(request._headers.getall(name, ())) for name in (_FOR, _PROTO))
+        client, secure = self.host.proxies.resolve(self.peername, chain, schemes)
+        if client is not None:
+            request._transport_peername = (client, 0)
+        if secure is not None:
+            request._cache["scheme"] = "https" if secure else "http"
 
     def _release(self, request: Request) -> None:
         request._finish()

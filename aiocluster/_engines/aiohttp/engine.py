@@ -38,6 +38,8 @@ class Options:
 
 
 class AiohttpEngine:
+    client_speaks_first = True
+
     def __init__(self, target: web.Application | Handler, host: Host) -> None:
         self.host = host
         self._target = target

@@ -81,6 +81,13 @@ class Request(web.Request):
     def keep_alive(self) -> bool:
         return self._protocol.will_keep_alive(self._message)
 
+    def clone(self, **changes: Any) -> web.Request:
+        """What a proxy said of the client holds for the clone too."""
+        kept: dict[str, Any] = {"remote": self.remote}
+        if self._cache.get("scheme") == "https":
+            kept["scheme"] = "https"
+        return super().clone(**kept | changes)
+
     async def read(self) -> bytes:
         payload = self._payload
         # A small body usually arrives with its head, and needs no copying.

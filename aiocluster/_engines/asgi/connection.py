@@ -19,8 +19,10 @@ from .exchange import Event, Exchange
 if TYPE_CHECKING:
     from .engine import AsgiEngine
 
-_NOTED = frozenset({b"host", b"content-length", b"transfer-encoding", b"expect", b"upgrade"})
-_HTTP_VERSIONS = {"version": "3.0", "spec_version": "2.3"}
+_FORWARDED = (b"x-forwarded-for", b"x-forwarded-proto")
+_NOTED = frozenset(
+    {b"host", b"content-length", b"transfer-encoding", b"expect", b"upgrade", *_FORWARDED}
+)
 _MALFORMED = "the request is malformed"
 
 
@@ -112,7 +114,7 @@ class AsgiConnection(HttpConnection):
         path = raw_path.decode("utf-8", "replace")
         scope: Event = {
             "type": "http",
-            "asgi": _HTTP_VERSIONS,
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": version,
             "method": method,
             "scheme": "http",
@@ -144,6 +146,8 @@ class AsgiConnection(HttpConnection):
         length = body_length(
             (int(major), int(minor)), texts.get(b"content-length"), texts.get(b"transfer-encoding")
         )
+        if self.host.proxies.worth_looking and not noted.keys().isdisjoint(_FORWARDED):
+            self._look_behind_proxy(scope)
         if length:
             self._parser = None  # It is waiting for the body.
         if b"expect" in texts and scope["http_version"] == "1.1":
@@ -157,6 +161,17 @@ class AsgiConnection(HttpConnection):
 
             self.exchange = WebSocket(self, scope)
         return length
+
+    def _look_behind_proxy(self, scope: Event) -> None:
+        chain, schemes = (
+            b",".join(value for name, value in scope["headers"] if name == wanted).decode("latin-1")
+            for wanted in _FORWARDED
+        )
+        client, secure = self.host.proxies.resolve(self.peername, chain, schemes)
+        if client is not None:
+            scope["client"] = (client, 0)
+        if secure:
+            scope["scheme"] = "https"
 
     def _check_sizes(self, target: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         self._long = False

@@ -15,6 +15,8 @@ App = Callable[..., Awaitable[None]]
 
 
 class AsgiEngine:
+    client_speaks_first = True
+
     def __init__(self, app: App, host: Host) -> None:
         self.app = app
         self.host = host
@@ -65,9 +67,12 @@ class _Lifespan:
         try:
             await app(scope, self._receive, self._send)
         except (Exception, SystemExit) as error:
-            if self._takes_part:
+            if self._takes_part and not self._answer.done():
                 return error
-            log.debug("The app has no lifespan: %r", error)  # That is how Django says so.
+            if self._takes_part and self._answer.result() is None:
+                log.error("The app's lifespan raised.", exc_info=error)
+            else:  # It has reported a failure, or refuses the scope as Django does.
+                log.debug("The lifespan ended with %r.", error)
         return None
 
     async def _receive(self) -> Event:
@@ -77,6 +82,7 @@ class _Lifespan:
     async def _send(self, event: Event) -> None:
         prefix, _, outcome = event["type"].rpartition(".")
         expected = prefix == f"lifespan.{self._stage}" and outcome in ("complete", "failed")
+        self._takes_part &= event["type"].startswith("lifespan.")  # Or it took us for a request.
         if not expected or self._answer.done():
             raise RuntimeError(f"{event['type']!r} was not expected from a lifespan here.")
         self._answer.set_result(str(event.get("message", "")) if outcome == "failed" else None)

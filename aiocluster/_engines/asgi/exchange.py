@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ..._log import log
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 Event = dict[str, Any]
 
 MAX_UNREAD_BYTES = 512 * 1024  # Past it, reading pauses.
+UNHEARD_LIMIT = 10.0  # Seconds that an app may go on streaming to a client that has gone.
 _MAX_JOINED_BYTES = 64 * 1024  # A larger body is not worth copying to save a buffer.
 _YIELD_EVERY = 64  # Parts of a stream. A fast client would let it keep the loop to itself.
 
@@ -35,6 +38,7 @@ class Exchange:
         "_left",
         "_mode",
         "_parts",
+        "_unheard_since",
         "activity",
         "done",
         "ending",
@@ -86,7 +90,7 @@ class Exchange:
                 return {"type": "http.request", "body": bytes(body), "more_body": more}
             if self.gone:
                 break
-            if self.expects and more and self._mode == _UNSTARTED:
+            if self.expects and more and self._head != b"":
                 self.expects = False
                 connection.send_continue()
             await self._wait()
@@ -141,11 +145,12 @@ class Exchange:
             self._mode, self._keep_alive = _UNTIL_CLOSE, False
         self._keep_alive = self._keep_alive and self._connection.may_keep_alive(self.expects)
         if not self._keep_alive:
-            head += b"" if b"connection" in noted else b"connection: close\r\n"
+            head += b"connection: close\r\n"
         elif scope["http_version"] != "1.1":
             head += b"connection: keep-alive\r\n"
         self._head = head + b"\r\n"
         self._parts = 0
+        self._unheard_since = 0.0
         if self._mode != _COUNTED:
             if scope.get("method") == "GET" and b"content-type: text/event-stream" in lines.lower():
                 self.activity = Activity.EVENT_STREAM
@@ -180,10 +185,15 @@ class Exchange:
             transport.writelines((head or b"", data))
 
     async def _stream(self, body: Any) -> None:
-        if self.gone:  # Only here, so that what follows a whole response still runs.
-            raise ConnectionResetError("The client has gone.")
         self._write(self._frame(body, last=False))
-        await self._take_breath()
+        with contextlib.suppress(ConnectionResetError):
+            await self._take_breath()
+        if self.gone:
+            # Frameworks stop on `http.disconnect` and clean up, which raising would skip.
+            self._unheard_since = self._unheard_since or monotonic()
+            if monotonic() - self._unheard_since > UNHEARD_LIMIT:
+                raise ConnectionResetError("The client has gone.")
+            await asyncio.sleep(0)
 
     async def _take_breath(self) -> None:
         self._parts += 1

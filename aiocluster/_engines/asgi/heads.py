@@ -36,7 +36,7 @@ def serialize(headers: Iterable[Any]) -> tuple[bytes, dict[bytes, bytes]]:
             if kind == b"content-length" and (kind in noted or not value.isdigit()):
                 raise RuntimeError("A response has one Content-Length, which is a whole number.")
             noted[kind] = value
-            if kind == b"transfer-encoding":  # That is the server's to choose.
+            if kind in (b"transfer-encoding", b"connection"):  # The server has the last word.
                 continue
         parts += (start, value, b"\r\n")
     lines = b"".join(parts)

@@ -26,6 +26,7 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 PING_EVERY = 20.0  # A client that has sent nothing by the next ping is dropped.
 
 _MESSAGE_OVERHEAD = 256
+_PONG = 0x8A
 _SLICE = 16 * 1024  # Parsed at a time, since a little compressed input can be a lot of output.
 _EXTENSIONS = enable_server_permessage_deflate(None)
 _QUIET = logging.Logger(__name__, logging.CRITICAL)  # A client's faults are not ours to log.
@@ -54,7 +55,7 @@ class WebSocket(Exchange):
         scope |= {
             "type": "websocket",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "scheme": "ws",
+            "scheme": "wss" if scope["scheme"] == "https" else "ws",
             "subprotocols": [name.strip() for name in names if name.strip()],
             "extensions": {"websocket.http.response": {}},
         }
@@ -129,7 +130,7 @@ class WebSocket(Exchange):
             await self._wait()
         event, size = self._inbox.popleft()
         self._inbox_bytes -= size
-        if self._connection.body_paused:
+        if self._connection.body_paused or self._unparsed:
             self._parse_held()
         return event
 
@@ -159,7 +160,7 @@ class WebSocket(Exchange):
             self._transmit()
             await self._take_breath()
         elif kind == "websocket.close":
-            self.say_goodbye(event.get("code", 1000), event.get("reason") or "")
+            self.say_goodbye(event.get("code") or 1000, event.get("reason") or "")
         else:
             raise RuntimeError(f"The app sent {kind!r} on an open WebSocket.")
 
@@ -199,17 +200,17 @@ class WebSocket(Exchange):
 
     def say_goodbye(self, code: int, reason: str = "") -> None:
         if self._accepted and not self.gone:
-            self._protocol.send_close(code, reason)
+            self._protocol.send_close(code, reason.encode()[:123].decode(errors="ignore"))
             self._transmit()
             self._connection.close()  # Our side alone, until the client has closed too.
             self._end_with(code, reason)
 
     def _transmit(self) -> None:
         for data in self._protocol.data_to_send():
-            if data:
-                self._write(data)
-            else:
+            if not data:
                 self._connection.close()
+            elif not (data[0] == _PONG and self._connection.writing_paused):
+                self._write(data)  # Pongs for a client that is not reading would pile up.
 
     def app_ended(self, error: BaseException | None) -> None:
         if not self._accepted:
