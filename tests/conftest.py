@@ -7,6 +7,7 @@ import signal
 import tempfile
 import time
 
+import aiohttp.connector
 import pytest
 from hypothesis import settings
 
@@ -28,6 +29,8 @@ def pytest_configure():
         name for name in os.environ if name.startswith(("AIOCLUSTER_", "WEB_CONC", "FORWARDED_"))
     ]:
         del os.environ[name]
+    # If aiodns is installed, each client session would close its descriptors later, in a thread.
+    aiohttp.connector.DefaultResolver = aiohttp.ThreadedResolver
     tempfile.gettempdir()  # It is remembered, and must not be one test's own.
     Loop().close()  # libuv keeps a pipe from its first loop on.
 
