@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
 
-test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+test: $(VENV)/.dev  ## Four at a time, since most tests wait more than they compute
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -77,7 +78,8 @@ class WebConnection(Connection, Protocol):
 class Host:
     """The worker, as an engine sees it."""
 
-    def __init__(self, settings: Settings, slot: Slot) -> None:
+    def __init__(self, settings: Settings, slot: Slot, tls: ssl.SSLContext | None = None) -> None:
+        self.tls = tls
         self.settings = settings
         self.slot = slot
         self.loop = asyncio.get_running_loop()
@@ -88,8 +90,8 @@ class Host:
         self.work: set[asyncio.Future[Any]] = set()  # What else a drain waits for.
         self.proxies = Proxies(settings.trusted_proxies or ())
         self.outbox = Outbox(self.loop)
-        self.closing = False  # At a stop. Responses then say `Connection: close`.
-        # In any other drain, it takes idle connections, and returns False if it cannot just now.
+        self.closing = False  # At a stop, and in any drain under TLS. Responses then say so.
+        # In any other drain, this takes idle connections, and returns False if it cannot just now.
         self.mover: Callable[[WebConnection], bool] | None = None
         self.request_limit = 0
         self.on_request_limit: Callable[[], None] = lambda: None

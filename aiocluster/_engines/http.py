@@ -16,6 +16,7 @@ from .._log import log
 from .base import Activity, Host, Luggage, Socket
 from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
+from .tls import Tls
 from .wire import Wire
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -80,6 +81,9 @@ class HttpConnection(Wire):
 
     def open(self, luggage: Luggage | None) -> None:
         """The first request has often arrived already, so read it without waiting a turn."""
+        if self.host.tls:
+            self.attach()
+            return
         try:
             data = self.sock.recv(MAX_HELD_BYTES, _DONT_WAIT)
         except OSError:
@@ -89,7 +93,8 @@ class HttpConnection(Wire):
             self._idle_until = luggage.idle_until
             self._time_left = luggage.idle_until - monotonic()
         # Only a guess, and either way is right for any request. Proxies often send these.
-        if (b"onnection: close" in data or b" HTTP/1.0\r" in data) and not data.startswith(b"CON"):
+        one_request = data.find(b"onnection: close") > 0 or data.find(b" HTTP/1.0\r") > 0
+        if one_request and not data.startswith(b"CON"):
             self.transport = Direct(self)
             self.data_received(data)
             if self._phase != HELD:
@@ -422,7 +427,9 @@ class HttpConnection(Wire):
 
     @property
     def activity(self) -> Activity:
-        return Activity.IDLE if self._phase == IDLE else Activity.WORK
+        transport = self.transport
+        awaited = type(transport) is Tls and monotonic() < transport.awaited_until
+        return Activity.IDLE if self._phase == IDLE and not awaited else Activity.WORK
 
     def close_if_idle(self) -> None:
         if self._phase == IDLE and not self.has_unread_bytes():

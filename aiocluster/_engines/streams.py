@@ -9,6 +9,7 @@ from typing import Any
 from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
 from .._log import log
 from .base import Activity, Host, Luggage, Socket
+from .tls import Tls
 from .wire import reset_on_close
 
 Connected = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object]]
@@ -55,8 +56,13 @@ class _Stream:
     async def _run(self, connected: Connected) -> None:
         loop, reader = self._host.loop, asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
-        transport, _ = await loop.connect_accepted_socket(lambda: protocol, self.sock)  # type: ignore[arg-type]
-        self._writer = writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+        tls = self._host.tls and Tls(self._host.tls, protocol)
+        transport, _ = await loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
+        self._writer = writer = asyncio.StreamWriter(tls or transport, protocol, reader, loop)
+        if tls:
+            await asyncio.wait_for(tls.settled.wait(), self._host.settings.header_timeout)
+            if not tls.secure:
+                return
         try:
             await connected(reader, writer)
         except (Exception, SystemExit) as error:

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import termios
+from time import monotonic
 from typing import IO, Any, cast
 
 import uvloop
@@ -16,9 +17,11 @@ from .._channel.scoreboard import CONNECTIONS
 from .._log import log
 from .base import Host, Socket
 from .direct import Direct
+from .tls import Tls
 
 _FILE_STEP = 4 * 1024 * 1024  # The most that is sent before other connections get a turn.
 _FILE_PROBE = 16 * 1024
+_BURST_GAP = 50e-6
 _NONBLOCK = int(socket.SOCK_NONBLOCK)
 
 
@@ -30,7 +33,9 @@ def reset_on_close(sock: Socket) -> None:
 class Wire(asyncio.Protocol):
     # Slots here and in subclasses: an attribute with a default on its class is slow to read.
     __slots__ = (
+        "_corked",
         "_flushed",
+        "_last_part",
         "_stalled_for",
         "_time_left",
         "_unsent",
@@ -50,6 +55,8 @@ class Wire(asyncio.Protocol):
         self.attaching: asyncio.Task[None] | None = None
         self.writing_paused = False  # True exactly while some bytes have not reached the kernel.
         self._flushed: asyncio.Event | None = None
+        self._corked = False
+        self._last_part = 0.0
         self._time_left = host.settings.header_timeout
         host.slot[CONNECTIONS] += 1
 
@@ -62,8 +69,9 @@ class Wire(asyncio.Protocol):
         # uvloop can only take the descriptor from a socket.socket. Any other, it closes twice.
         bare = self.sock
         self.sock = socket.socket(bare.family, bare.type | _NONBLOCK, 0, bare.detach())
+        protocol = Tls(self.host.tls, self) if self.host.tls else self
         try:
-            await self.host.loop.connect_accepted_socket(lambda: self, self.sock)
+            await self.host.loop.connect_accepted_socket(lambda: protocol, self.sock)
         except OSError as error:
             self.sock.close()
             self.connection_lost(error)
@@ -101,6 +109,23 @@ class Wire(asyncio.Protocol):
             await self._flushed.wait()
         if self.transport is None:
             raise ConnectionResetError("Connection lost")
+
+    def gather_if_bursting(self) -> None:
+        """Before each part of a stream. A packet costs far more than a write, so the kernel packs
+        those that come back to back, until the turn ends, they slow down, or 200 ms have passed.
+        """
+        earlier, self._last_part = self._last_part, monotonic()
+        bursting = self._last_part - earlier < _BURST_GAP
+        if bursting != self._corked:
+            self._cork(bursting)
+            if bursting:
+                self.host.loop.call_soon(self._cork, False)
+
+    def _cork(self, on: bool) -> None:
+        self._corked = on
+        if self.transport is not None:
+            with contextlib.suppress(OSError):  # A Unix socket has no packets.
+                self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
 
     async def send_file(self, file: int, offset: int, count: int) -> None:
         end = offset + count
@@ -182,7 +207,7 @@ class Loop(uvloop.Loop):
         wire = transport.get_protocol()
         if wire is None:
             raise ConnectionResetError("Connection lost")
-        if not isinstance(wire, Wire):
+        if not isinstance(wire, Wire) or wire.host.tls:
             raise NotImplementedError
         if count is None:
             count = os.fstat(file.fileno()).st_size - offset

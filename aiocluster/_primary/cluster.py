@@ -91,7 +91,7 @@ class Cluster:
         for address in self._primary.listeners.bound:
             if address.kind == "tcp":
                 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.name, address.name)
-                return f"http://{spell(address._replace(name=host))}"
+                return f"{self._settings.scheme}://{spell(address._replace(name=host))}"
         raise ClusterError("This cluster has no TCP address. See cluster.addresses.")
 
     @property
@@ -225,7 +225,8 @@ class Cluster:
             primary.report(events.Stop())
             await asyncio.shield(self._end)
         else:
-            places = [a if a.startswith("unix:") else f"http://{a}" for a in self.addresses]
+            scheme = self._settings.scheme
+            places = [a if a.startswith("unix:") else f"{scheme}://{a}" for a in self.addresses]
             workers = count(primary.supervisor.wanted, "worker")
             log.info("Serving on %s with %s.", ", ".join(places) or "the bus", workers)
         return failure

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 
 from .. import _role
 from .._errors import ClusterError, SettingsError, StartError, exiting_on_error
+from .._os.certificates import load_context
 from .._primary.cluster import Cluster
 from .._settings import Settings, read_settings
 from .._worker.hooks import Lifespan
@@ -94,6 +95,7 @@ def _make_cluster(
             raise SettingsError(f"Cannot watch {path!r}, which does not exist.")
     if settings.redis and not importlib.util.find_spec("redis"):
         raise SettingsError('redis= needs the extra: in the clone, pip install ".[redis]".')
+    load_context(settings)  # Each template does it again, but a bad setting is told here.
     control = blocking if settings.control is None else bool(settings.control)
     return Cluster(settings, origin, control=control)
 

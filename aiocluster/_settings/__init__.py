@@ -13,6 +13,7 @@ from .values import choice, integer, positive_seconds, seconds, unless
 MAX_WORKERS = 1024
 
 _USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
+_NEEDS = {"keyfile": "certfile", "client_ca": "certfile", "client_cert": "client_ca"}
 _OFF = "off 0 false no none"
 _SURGE = unless("auto", integer(1, MAX_WORKERS))
 
@@ -43,6 +44,20 @@ class Settings:
         None,
         unless("auto", choice("aiohttp", "asgi", "streams")),
         "How to call the app. By default, its type or signature tells.",
+    )
+    certfile: str | os.PathLike[str] | None = _setting(
+        None, values.path, "Serve TLS with this PEM certificate chain. A reload reads it again."
+    )
+    keyfile: str | os.PathLike[str] | None = _setting(
+        None, values.path, "The certificate's private key, if that is not in certfile."
+    )
+    client_ca: str | os.PathLike[str] | None = _setting(
+        None, values.path, "Ask clients for a certificate that one of these authorities signed."
+    )
+    client_cert: str = _setting(
+        "required",
+        choice("required", "optional"),
+        "With client_ca, whether a client must have a certificate.",
     )
     trusted_proxies: str | Sequence[str] | None = _setting(
         None,
@@ -116,6 +131,10 @@ class Settings:
     )
 
     @property
+    def scheme(self) -> str:
+        return "https" if self.certfile else "http"
+
+    @property
     def addresses(self) -> list[values.Address]:
         if self.bind is None:
             return [values.Address("tcp", self.host, self.port)]
@@ -156,6 +175,9 @@ def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str
             f"{spell('redis')} needs {spell('name')}, which prefixes every key. "
             "Give the same one to each cluster that should share state."
         )
+    for name, needed in _NEEDS.items():
+        if name in ambient | explicit and not getattr(settings, needed):
+            raise SettingsError(f"{spell(name)} needs {spell(needed)}.")
     return settings
 
 

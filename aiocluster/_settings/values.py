@@ -105,6 +105,12 @@ def networks(value: object) -> list[str]:
         raise ValueError("IP addresses, networks such as 10.0.0.0/8, unix or *") from None
 
 
+def path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not _word(value):
+        raise ValueError("the path of a file")
+    return os.path.expanduser(str(value).strip())
+
+
 def path_prefix(value: object) -> str:
     if not re.fullmatch(r"[\w.~/-]*", text := str(value).strip().strip("/"), re.ASCII):
         raise ValueError("a path such as /api")

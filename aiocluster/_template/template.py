@@ -17,8 +17,9 @@ from typing import Any, NoReturn
 from .. import _role
 from .._channel import control, frames
 from .._channel.scoreboard import DRAINING, Scoreboard, Slot
-from .._errors import Failure
+from .._errors import Failure, SettingsError
 from .._os import inheritance, processes
+from .._os.certificates import load_context
 from .._os.descriptors import private, raise_descriptor_limit
 from .._settings import DECLARED, Settings
 from .._worker import hooks, kinds
@@ -64,6 +65,10 @@ class Template:
     def run(self, *, judge: bool) -> NoReturn:
         """With `judge`, it checks that the app is safe to preload, unless a setting decides."""
         raise_descriptor_limit()
+        try:  # Here, so that every worker has the same certificate and resumes the same sessions.
+            self._tls = load_context(self._settings)
+        except SettingsError as error:
+            self._fail(self._channel, Failure(str(error)))
         if self._order.preload is False:
             self._serve(None)
         judge &= self._order.preload is None
@@ -144,7 +149,14 @@ class Template:
         ends = control_end, bus_end = [socket.socket(fileno=fd) for fd in fds]
         generation = self._order.generation
         birth = Birth(
-            order.worker, order.index, generation, self._settings, control_end, bus_end, slot
+            order.worker,
+            order.index,
+            generation,
+            self._settings,
+            control_end,
+            bus_end,
+            slot,
+            self._tls,
         )
         try:
             lifeline = os.dup(self._lifeline.fileno())

@@ -30,6 +30,7 @@ class Drain:
         self._tasks = host.work
         self._began = host.loop.time()
         self._timeout = math.inf
+        self._stopping = False
         self._idle_close_at = math.inf
         self._told: set[Connection] = set()
         self._ended: set[Connection] = set()
@@ -38,9 +39,11 @@ class Drain:
     def limit(self, timeout: float, *, stopping: bool) -> None:
         """Have it over within `timeout` from now. A stop can come in the middle of a drain."""
         self._timeout = min(self._timeout, self._elapsed() + timeout)
-        if stopping:
+        self._stopping |= stopping
+        if stopping or self._host.tls:  # Its connections have nowhere to go, or cannot go there.
             self._host.closing = True
-            self._idle_close_at = min(self._idle_close_at, self._elapsed() + IDLE_GRACE)
+            grace = IDLE_GRACE if stopping else self._host.settings.linger_timeout
+            self._idle_close_at = min(self._idle_close_at, self._elapsed() + grace)
 
     @property
     def is_overdue(self) -> bool:
@@ -87,7 +90,7 @@ class Drain:
         steps_left = max((self._last_websocket_at - elapsed) / max(STEP, elapsed / 10), 1)
         for connection in waiting[: math.ceil(len(waiting) / steps_left)]:
             self._told.add(connection)
-            connection.close_websocket(GOING_AWAY if self._host.closing else SERVICE_RESTART)
+            connection.close_websocket(GOING_AWAY if self._stopping else SERVICE_RESTART)
 
     async def _cancel_the_rest(self) -> None:
         await asyncio.sleep(STEP)  # What was just closed or ended gets to say so.

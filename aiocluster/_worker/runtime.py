@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ class Birth:
     control: socket.socket
     bus: socket.socket
     slot: Slot
+    tls: ssl.SSLContext | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Runtime:
     def __init__(self, birth: Birth) -> None:
         self._birth = birth
         self._settings = birth.settings
-        self._host = Host(birth.settings, birth.slot)
+        self._host = Host(birth.settings, birth.slot, birth.tls)
         self._host.work = end.inbox.work
         self._loop = self._host.loop
         self._channel = Channel(birth.control, self._on_frame, self._on_primary_gone)
@@ -198,7 +200,7 @@ class Runtime:
             if self._starting is not None:
                 self._starting.cancel()
         self._drain.limit(timeout, stopping=stopping)
-        if stopping:
+        if self._host.closing:
             self._host.mover = None
             self._mover.take_back()
         else:

@@ -1,4 +1,4 @@
-"""The same routes on FastAPI, which is Starlette underneath, and on Django."""
+"""The same routes on FastAPI, on Starlette behind its middleware, and on Django."""
 
 import asyncio
 import sys
@@ -12,6 +12,12 @@ from django.urls import path
 from fastapi import BackgroundTasks, FastAPI, UploadFile, WebSocket
 from fastapi.responses import StreamingResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.responses import JSONResponse
+from starlette.routing import Mount, Route
 
 import aiocluster
 
@@ -52,6 +58,24 @@ async def socket(websocket: WebSocket):
     async for text in websocket.iter_text():
         await websocket.send_text(text.upper())
 
+
+async def starlette_upload(request):
+    async with request.form() as form:
+        return JSONResponse({"size": form["file"].size})
+
+
+starlette = Starlette(
+    routes=[
+        Route("/count", lambda _: JSONResponse(count())),
+        Route("/events", lambda _: StreamingResponse(events(), media_type="text/event-stream")),
+        Route("/upload", starlette_upload, methods=["POST"]),
+        Mount("/static", StaticFiles(directory=Path(__file__).parent)),
+    ],
+    middleware=[
+        Middleware(GZipMiddleware),
+        Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request)),
+    ],
+)
 
 urlpatterns = [
     path("count", lambda _: JsonResponse(count())),

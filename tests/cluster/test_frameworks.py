@@ -11,7 +11,7 @@ from support.client import fetch
 from support.program import APPS
 
 
-@pytest.mark.parametrize("name", ["fastapi", "django"])
+@pytest.mark.parametrize("name", ["fastapi", "starlette", "django"])
 async def test_threads_streams_uploads_and_files(name):
     async with serve(f"{APPS}/frameworks.py:{name}", port=0, workers=2) as cluster:
         assert (await cluster.status())["preloaded"]
@@ -22,6 +22,7 @@ async def test_threads_streams_uploads_and_files(name):
         async with aiohttp.ClientSession(cluster.url) as session:
             response = await session.post("/upload", data={"file": io.BytesIO(bytes(10_000_000))})
             assert await response.json() == {"size": 10_000_000}
+            assert await (await session.get("/static/frameworks.py")).read() == source  # With gzip.
 
 
 async def test_fastapi_websockets_and_background_tasks_at_a_restart(tmp_path):

@@ -17,6 +17,11 @@ from support.program import AS_ORDINARY_USER, RUN
 from support.release import version_of, worker_of, write_release
 
 
+@pytest.fixture(params=["handler", "asgi"])
+def name(request):
+    return request.param
+
+
 async def test_ten_thousand_move_as_an_ordinary_user(launch, tmp_path):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard < 11_000:
@@ -39,10 +44,10 @@ async def test_ten_thousand_move_as_an_ordinary_user(launch, tmp_path):
     await until(lambda: descriptor_count(program.pid) == before)
 
 
-async def test_request_that_races_the_move_is_answered_once(tmp_path):
+async def test_request_that_races_the_move_is_answered_once(tmp_path, name):
     """Each client has sent a different amount when the move begins, and the rest during it."""
     raw = request("/", "POST", b"body")
-    async with serve(write_release(tmp_path, 1), port=0, workers=1) as cluster:
+    async with serve(write_release(tmp_path, 1, name=name), port=0, workers=1) as cluster:
         async with contextlib.AsyncExitStack() as stack:
             clients = await open_many(stack, cluster.port, len(raw))
             with cluster.events(WorkerReady, WorkerExited) as events:
@@ -60,7 +65,7 @@ async def test_request_that_races_the_move_is_answered_once(tmp_path):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT])
 async def test_receiver_that_stalls_keeps_them_and_one_that_dies_does_not(
-    tmp_path, monkeypatch, fate
+    tmp_path, monkeypatch, fate, name
 ):
     choose, paused = Move._choose, []
 
@@ -71,7 +76,7 @@ async def test_receiver_that_stalls_keeps_them_and_one_that_dies_does_not(
         return target
 
     monkeypatch.setattr(Move, "_choose", choose_and_pause)
-    async with serve(write_release(tmp_path, 1), port=0, workers=1) as cluster:
+    async with serve(write_release(tmp_path, 1, name=name), port=0, workers=1) as cluster:
         async with contextlib.AsyncExitStack() as stack:
             clients = await open_many(stack, cluster.port, 20)
             await cluster.restart()
@@ -88,9 +93,9 @@ async def test_receiver_that_stalls_keeps_them_and_one_that_dies_does_not(
 
 
 @pytest.mark.parametrize("short", ["receiver", "primary"])
-async def test_shortage_of_descriptors_loses_none(launch, tmp_path, short):
+async def test_shortage_of_descriptors_loses_none(launch, tmp_path, short, name):
     limit = "from resource import *; setrlimit(RLIMIT_NOFILE, (60, getrlimit(RLIMIT_NOFILE)[1]))"
-    program = await launch(*RUN, write_release(tmp_path, 1), "--port=0", "--workers=1")
+    program = await launch(*RUN, write_release(tmp_path, 1, name=name), "--port=0", "--workers=1")
     async with contextlib.AsyncExitStack() as stack:
         clients = await open_many(stack, await program.serving(), 200)
         [old] = program.workers
@@ -117,9 +122,13 @@ async def test_shortage_of_descriptors_loses_none(launch, tmp_path, short):
 
 
 @pytest.mark.parametrize("max_age", [0.1, 0.7])
-async def test_moving_does_not_keep_an_idle_connection_for_ever(tmp_path, max_age):
+async def test_moving_does_not_keep_an_idle_connection_for_ever(tmp_path, max_age, name):
     cluster = serve(
-        write_release(tmp_path, 1), port=0, workers=1, max_age=max_age, keepalive_timeout=1.2
+        write_release(tmp_path, 1, name=name),
+        port=0,
+        workers=1,
+        max_age=max_age,
+        keepalive_timeout=1.2,
     )
     async with cluster, connect(cluster.port) as client:
         await client.ask()

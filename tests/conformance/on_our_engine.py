@@ -73,7 +73,8 @@ async def cleanup(runner):
 
 
 async def start_site(site):
-    assert site._ssl_context is None, "the engine has no TLS"
+    site._runner.server.host.tls = site._ssl_context
+    site._runner.server.engine._prepare()
     sock = getattr(site, "_sock", None) or socket.create_server((site._host, site._port))
     site._runner._reg_site(site)
     site._runner.server.listen(sock)

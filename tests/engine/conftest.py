@@ -11,10 +11,12 @@ from aiocluster._channel.scoreboard import BEGUN, CONNECTIONS, ENDED, new_slot
 from aiocluster._engines.aiohttp import AiohttpEngine
 from aiocluster._engines.asgi import AsgiEngine
 from aiocluster._engines.base import Host
+from aiocluster._os.certificates import load_context
 from aiocluster._settings import Settings
 from aiocluster._worker.accepting import Acceptor
 from aiocluster._worker.draining import Drain
 from support.as_asgi import as_asgi
+from support.certificates import TRUSTING, write_certificate
 from support.client import Client, connect
 from support.processes import until
 
@@ -22,7 +24,9 @@ from support.processes import until
 class Server:
     def __init__(self, stack, engine, app, settings):
         self.stack = stack
-        self.host = Host(Settings(**settings), new_slot())
+        settings = Settings(**settings)
+        self.host = Host(settings, new_slot(), load_context(settings))
+        self.ssl = self.host.tls and TRUSTING
         self.engine = engine(app, self.host)
 
     async def start(self):
@@ -32,20 +36,24 @@ class Server:
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             listener.setblocking(False)
             self.port = listener.getsockname()[1]
+            self.url = f"{self.host.settings.scheme}://127.0.0.1:{self.port}"
             self.acceptor = Acceptor([os.dup(listener.fileno())], self.engine)
         return self
 
     async def connect(self):
-        return await self.stack.enter_async_context(connect(self.port))
+        return await self.stack.enter_async_context(connect(self.port, ssl=self.ssl))
 
     async def pair(self, first=b""):
         """A client on a socket pair, and its connection, which finds `first` already waiting."""
         ours, theirs = socket.socketpair()
-        ours.sendall(first)
+        ours.sendall(b"" if self.ssl else first)
         before = set(self.host.connections)
         self.engine.adopt(socket.SocketType(theirs.family, theirs.type, 0, theirs.detach()), "")
         [connection] = self.host.connections - before or [None]
-        client = Client(*await asyncio.open_connection(sock=ours))
+        options = {"ssl": self.ssl, "server_hostname": "127.0.0.1"} if self.ssl else {}
+        client = Client(*await asyncio.open_connection(sock=ours, **options))
+        if self.ssl:
+            client.send(first)
         self.stack.push_async_callback(client.close)
         return client, connection
 
@@ -74,10 +82,17 @@ def engine():
 
 
 @pytest.fixture
-async def start(engine):
+def tls():
+    return False
+
+
+@pytest.fixture
+async def start(engine, tls, tmp_path):
     """It takes an aiohttp handler for either engine, or with `asgi` an ASGI app."""
 
     def start(app, *, asgi=False, **settings):
+        if tls:
+            settings |= write_certificate(tmp_path)
         if engine == "asgi" and not asgi:
             app, asgi = as_asgi(app), True
         return Server(stack, AsgiEngine if asgi else AiohttpEngine, app, settings).start()

@@ -1,6 +1,7 @@
 """What is particular to ASGI. test_http.py and test_draining.py run on it too."""
 
 import asyncio
+import socket
 
 import aiohttp
 import pytest
@@ -225,7 +226,7 @@ async def test_websocket(serve, echo, farewells, compress):
             url, protocols=["a", "b"], compress=compress, max_msg_size=0
         )
         assert (client.protocol, bool(client.compress)) == ("b", bool(compress))
-        for message in ("é", "", "x" * 3_000_000):
+        for message in ("é", "", *("x" * n for n in (125, 126, 65_535, 65_536, 3_000_000))):
             await client.send_str(message)
             await client.send_bytes(message.encode())
             assert [(await client.receive()).data for _ in range(2)] == [message, message.encode()]
@@ -245,6 +246,7 @@ def frame(first, payload):
     [
         (frame(0x81, b"\xff"), 1007),
         (frame(0x83, b""), 1002),
+        (frame(0x01, b"a") + frame(0x81, b"b"), 1002),  # Inside another message.
         (b"\x81\x01a", 1002),  # Not masked.
         (b"\x82\xff" + (2**30).to_bytes(8) + bytes(4), 1009),
     ],
@@ -259,6 +261,48 @@ async def test_bad_frame_closes_with_its_code(serve, echo, farewells, caplog, da
     assert (close[0], int.from_bytes(close[2:4])) == (0x88, code)
     await until(lambda: farewells == [code])
     assert not caplog.text
+
+
+async def test_every_split_of_frames_gives_the_same_messages(serve, echo):
+    long = b"\x82\xfe\x00\x7e" + bytes(4) + b"x" * 126
+    parts = frame(0x01, b"b") + frame(0x89, b"") + frame(0x80, b"c")
+    data = frame(0x81, b"a") + parts + long + frame(0x82, b"")
+    server = await serve(echo)
+    for cut in range(len(data)):
+        client, _ = await server.pair(request(headers=UPGRADE) + data[:cut])
+        await client.head()
+        client.send(data[cut:])
+        echoes = (await client.reader.readexactly(141)).replace(b"\x8a\x00", b"")
+        assert echoes == b"\x81\x01a\x81\x02bc\x82\x7e\x00\x7e" + b"x" * 126 + b"\x82\x00", cut
+        await client.close()
+
+
+async def test_headers_as_lists_or_a_generator_and_heads_that_repeat(serve):
+    async def app(scope, receive, send):
+        query = scope["query_string"]
+        pairs = [(b"content-length", b"%d" % len(query)), (b"x", query[:1])]
+        headers = {b"l": list(map(list, pairs)), b"g": iter(pairs)}.get(query[:1], pairs)
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send(body(query))
+
+    client = await (await serve(app)).connect()
+    for query in ["l", "g", "gg", "a", "b", "aa"] * 2:
+        response = await client.ask(f"/?{query}")
+        assert (response.body.decode(), response.headers["x"]) == (query, query[0])
+
+
+async def test_burst_of_parts_is_not_left_waiting_in_the_kernel(serve):
+    async def app(scope, receive, send):
+        await sending(head(), *[body(b"x", True)] * 20)(scope, receive, send)
+        await asyncio.Event().wait()
+
+    server = await serve(app)
+    client = await server.connect()
+    client.send(request())
+    await client.head()
+    assert [await client.chunk() for _ in range(20)] == [b"x"] * 20
+    [connection] = server.host.connections
+    assert not connection.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CORK)
 
 
 async def test_silent_client_is_pinged_and_then_dropped(serve, echo, monkeypatch):

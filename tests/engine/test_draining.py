@@ -10,8 +10,9 @@ from aiohttp import web
 
 from aiocluster._channel.scoreboard import BEGUN
 from support.as_asgi import as_asgi
-from support.client import request
-from support.processes import until
+from support.certificates import TRUSTING
+from support.client import fetch, request
+from support.processes import queued, until
 
 
 async def asgi_app(scope, receive, send):
@@ -39,6 +40,11 @@ async def asgi_app(scope, receive, send):
         await asyncio.Event().wait()
     else:
         await as_asgi(handler)(scope, receive, send)
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "tls"])
+def tls(request):
+    return request.param
 
 
 @pytest.fixture(params=["aiohttp", "asgi"])
@@ -97,11 +103,10 @@ async def test_pipelined_requests_have_begun_too(serve):
 async def test_stop_serves_what_is_in_the_kernels_queue(serve):
     server = await serve()
     server.acceptor._pause()
-    clients = [await server.connect() for _ in range(50)]
-    for client in clients:
-        client.send(request())
+    answers = [asyncio.create_task(fetch(server.port, ssl=server.ssl)) for _ in range(20)]
+    await until(lambda: queued(server.acceptor._listeners[0]) == 20)
     drain = server.drain()
-    assert [(await client.response()).body for client in clients] == [b"done"] * 50
+    assert [(await answer).body for answer in answers] == [b"done"] * 20
     await drain
 
 
@@ -149,8 +154,8 @@ async def test_websockets_are_told_why(serve, caplog, stopping, code, style):
         await talking
         return message.data
 
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session:
-        websockets = [await session.ws_connect(f"/socket?{style}") for _ in range(10)]
+    async with aiohttp.ClientSession(server.url) as session:
+        websockets = [await session.ws_connect(f"/socket?{style}", ssl=TRUSTING) for _ in range(10)]
         drain = server.drain(stopping=stopping)
         assert await asyncio.gather(*map(close_code, websockets)) == [code] * 10
         await drain

@@ -33,6 +33,12 @@ def engine(request):
     return request.param
 
 
+@pytest.fixture(params=[False, True], ids=["plain", "tls"])
+def tls(request):
+    return request.param
+
+
+only_plain = pytest.mark.parametrize("tls", [False])
 only_aiohttp = pytest.mark.parametrize("engine", ["aiohttp"])  # ASGI leaves these to the app.
 
 
@@ -88,6 +94,7 @@ REQUESTS = [
 ]
 
 
+@only_plain
 async def test_every_split_of_a_pipeline_gives_the_same_answers(start):
     server = await start(handler)
     data = b"".join(raw for raw, _ in REQUESTS)
@@ -256,16 +263,23 @@ async def test_reader_that_stops_is_dropped(start):
 
 async def test_slow_reader_that_makes_progress_is_kept(start):
     server = await start(handler, body_timeout=0.3)
-    loop = asyncio.get_running_loop()
-    with socket.socket() as sock:
+
+    def read_slowly():
+        sock = socket.socket()
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        sock.connect(("127.0.0.1", server.port))
-        sock.sendall(request(f"/bytes?{32 * MB}"))
-        sock.setblocking(False)
-        for _ in range(50):
-            assert await loop.sock_recv(sock, 8192)
-            await asyncio.sleep(0.02)
-        assert len(server.host.connections) == 1
+        with (
+            server.ssl.wrap_socket(sock, server_hostname="127.0.0.1")
+            if server.ssl
+            else sock as sock
+        ):
+            sock.connect(("127.0.0.1", server.port))
+            sock.sendall(request(f"/bytes?{32 * MB}"))
+            for _ in range(50):
+                assert sock.recv(8192)
+                time.sleep(0.02)
+            return len(server.host.connections)
+
+    assert await asyncio.to_thread(read_slowly) == 1
 
 
 async def test_pipelining_behind_a_slow_request_is_bounded_and_resumes(start):
@@ -364,7 +378,7 @@ async def test_each_request_has_its_own_context(start):
 
 async def test_half_closed_client_gets_its_pipelined_answers(start):
     client, _ = await (await start(handler)).pair(request("/sleep?0.05") + request("/b") + b"GE")
-    client.writer.write_eof()
+    client.half_close()
     assert [(await client.response()).body for _ in range(2)] == [b"/sleep", b"/b"]
     assert await client.rest() == b""
 
@@ -375,7 +389,7 @@ async def test_half_closed_client_gets_the_last_answer_too(start):
         return web.Response(body=await request.read())
 
     client, _ = await (await start(slow)).pair(request("/", "POST", b"a") * 3)
-    client.writer.write_eof()
+    client.half_close()
     assert [(await client.response()).body for _ in range(3)] == [b"a"] * 3
     assert await client.rest() == b""
 
@@ -435,6 +449,7 @@ async def test_connection_goes_on_after_an_unread_body(start, path, size):
         assert (await client.ask("/next")).body == b"/next"
 
 
+@only_plain
 async def test_early_answer_waits_for_a_slow_upload_that_will_close(start, monkeypatch):
     monkeypatch.setattr(http, "CLOSE_TIMEOUT", 0)
     raw = request("/no", "POST", b"x" * 30, CLOSE)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import socket
 from dataclasses import dataclass
 
 from multidict import CIMultiDict
@@ -32,6 +34,11 @@ class Client:
 
     def send(self, data):
         self.writer.write(data)
+
+    def half_close(self):
+        """Under any TLS, whose transport cannot."""
+        with socket.socket(fileno=os.dup(self.writer.get_extra_info("socket").fileno())) as copy:
+            copy.shutdown(socket.SHUT_WR)
 
     async def head(self):
         async with asyncio.timeout(30):
@@ -71,9 +78,9 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def connect(where, host="127.0.0.1"):
+async def connect(where, host="127.0.0.1", **options):
     if isinstance(where, int):
-        client = Client(*await asyncio.open_connection(host, where))
+        client = Client(*await asyncio.open_connection(host, where, **options))
     else:
         client = Client(*await asyncio.open_unix_connection(where))
     try:
@@ -82,8 +89,8 @@ async def connect(where, host="127.0.0.1"):
         await client.close()
 
 
-async def fetch(where, *arguments, host="127.0.0.1", **options):
-    async with connect(where, host) as client:
+async def fetch(where, *arguments, host="127.0.0.1", ssl=None, **options):
+    async with connect(where, host, ssl=ssl) as client:
         return await client.ask(*arguments, **options)
 
 

@@ -32,7 +32,9 @@ async def asgi(scope, receive, send):
     while more:
         event = await receive()
         body, more = body + event.get("body", b""), event.get("more_body")
-    await send({{"type": "http.response.start", "status": 200}})
+    me = aiocluster.current_worker()
+    headers = [(b"worker", b"%d %d" % (me.id, me.index))]
+    await send({{"type": "http.response.start", "status": 200, "headers": headers}})
     await send({{"type": "http.response.body", "body": body}})
 {bottom}
 """

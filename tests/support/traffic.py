@@ -15,8 +15,8 @@ LOSSES = (OSError, EOFError, AssertionError)
 
 
 class Traffic:
-    def __init__(self, port, *, busy=0, paced=0, idle=0, short=0, uploads=0, pipelined=0):
-        self.port = port
+    def __init__(self, port, *, ssl=None, busy=0, paced=0, idle=0, short=0, uploads=0, pipelined=0):
+        self.port, self.ssl = port, ssl
         self.lost = []
         self.closed = self.answered = self.idle_usable = 0
         self.slowest = 0.0
@@ -53,7 +53,7 @@ class Traffic:
     async def _run(self, behave, *arguments):
         while not self._ending.is_set():
             try:
-                async with connect(self.port) as client:
+                async with connect(self.port, ssl=self.ssl) as client:
                     await behave(client, *arguments)
             except LOSSES as error:
                 self.lost.append(repr(error))
@@ -106,7 +106,9 @@ class Traffic:
             for start, end in pairwise((0, 1, 20, 1000, 9000, len(raw))):  # The head is split too.
                 client.send(raw[start:end])
                 await asyncio.sleep(0.02)
-            self.closed += not await self._check(client, body, began)
+            if not await self._check(client, body, began):
+                self.closed += 1
+                return
 
     async def _pipeline(self, client):
         """Never idle: there is always part of a further request on its way."""

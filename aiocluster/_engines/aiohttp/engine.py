@@ -65,7 +65,7 @@ class AiohttpEngine:
     def _prepare(self) -> None:
         """Start-up may still add routes and signals, so these are read after it."""
         self.dispatch = Dispatcher(self._target).handler_for
-        self.request_class = request_class(self._app, self.host.loop)
+        self.request_class = request_class(self._app, self.host)
         apps = list(_with_subapps(self._app)) if self._app else []
         watched = any(app.on_response_prepare for app in apps)
         direct = is_stock(web.Response, "prepare", "write_eof") and not watched

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,6 @@ class AiohttpProtocol(HttpConnection):
         "payload",
     )
 
-    ssl_context = None
     _timeout_ceil_threshold = 5
     message: RawRequestMessage
 
@@ -140,6 +140,10 @@ class AiohttpProtocol(HttpConnection):
     @property
     def connected(self) -> bool:
         return self.transport is not None
+
+    @property
+    def ssl_context(self) -> ssl.SSLContext | None:
+        return self.host.tls
 
     @property
     def sockname(self) -> Any:

@@ -13,6 +13,7 @@ from aiohttp.web_urldispatcher import AbstractRoute, UrlMappingMatchInfo
 from propcache import cached_property
 
 if TYPE_CHECKING:
+    from ..base import Host
     from .connection import AiohttpConnection
 
 
@@ -47,7 +48,6 @@ class Request(web.Request):
     _variables: re.Match[str] | None = None
     _client_max_size = 1024**2
     _client_max_fields = 1000
-    _transport_sslcontext = None
 
     @cached_property
     def _state(self) -> dict[Any, Any]:  # type: ignore[override]
@@ -84,8 +84,8 @@ class Request(web.Request):
     def clone(self, **changes: Any) -> web.Request:
         """What a proxy said of the client holds for the clone too."""
         kept: dict[str, Any] = {"remote": self.remote}
-        if self._cache.get("scheme") == "https":
-            kept["scheme"] = "https"
+        if self._cache.get("scheme") == "https" or self._transport_sslcontext:
+            kept["scheme"] = self.scheme
         return super().clone(**kept | changes)
 
     async def read(self) -> bytes:
@@ -116,9 +116,9 @@ class Request(web.Request):
         await super()._prepare_hook(response)
 
 
-def request_class(app: web.Application | None, loop: asyncio.AbstractEventLoop) -> type[Request]:
+def request_class(app: web.Application | None, host: Host) -> type[Request]:
     """What is the same for every request of an app is stored once, in a class of its own."""
-    shared: dict[str, object] = {"_loop": loop}
+    shared: dict[str, object] = {"_loop": host.loop, "_transport_sslcontext": host.tls}
     if app is not None:
         shared |= {
             "_app": app,

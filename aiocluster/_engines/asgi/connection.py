@@ -14,6 +14,7 @@ import httptools
 from ..base import Activity, Socket
 from ..framing import Data, Refusal, body_length
 from ..http import MAX_HEAD_BYTES, MAX_HEADERS, MAX_LINE_BYTES, HttpConnection
+from . import tls
 from .exchange import Event, Exchange
 
 if TYPE_CHECKING:
@@ -23,19 +24,22 @@ _FORWARDED = (b"x-forwarded-for", b"x-forwarded-proto")
 _NOTED = frozenset(
     {b"host", b"content-length", b"transfer-encoding", b"expect", b"upgrade", *_FORWARDED}
 )
+# Their places are kept, so that a scope never has to grow.
+_OF_EACH_REQUEST = dict.fromkeys(
+    ("http_version", "method", "path", "raw_path", "query_string", "headers", "state")
+)
 _MALFORMED = "the request is malformed"
 
 
 class AsgiConnection(HttpConnection):
     __slots__ = (
-        "_client",
         "_engine",
         "_headers",
         "_keep_alive",
         "_long",
         "_noted",
         "_parser",
-        "_server",
+        "_scope",
         "_target",
         "exchange",
     )
@@ -52,9 +56,7 @@ class AsgiConnection(HttpConnection):
         self._noted: dict[bytes, bytes] = {}
         self._keep_alive: bool | None = None  # None until a head is whole.
         self._long = False  # The head came in parts, so any of its lines may be over the limit.
-        here = sock.getsockname()
-        self._server = here[:2] if type(here) is tuple else (here, None)
-        self._client = peer[:2] if type(peer) is tuple else None
+        self._scope: Event | None = None  # What all of its requests have in common.
 
     # What httptools calls
 
@@ -81,7 +83,8 @@ class AsgiConnection(HttpConnection):
             raise Refusal(400, _MALFORMED)
 
     def _feed(self, data: bytes) -> httptools.HttpRequestParser:
-        parser = self._parser = self._parser or httptools.HttpRequestParser(self)  # type: ignore[arg-type,unused-ignore]
+        if (parser := self._parser) is None:
+            parser = self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type,unused-ignore]
         try:
             parser.feed_data(data)
         except httptools.HttpParserUpgrade:
@@ -92,13 +95,10 @@ class AsgiConnection(HttpConnection):
 
     def parse_head(self, head: bytes) -> int:
         parser = self._feed(head)
-        target, headers, noted, keep_alive = (
-            self._target,
-            self._headers,
-            self._noted,
-            self._keep_alive,
-        )
-        self._target, self._headers, self._noted, self._keep_alive = b"", [], {}, None
+        target, headers = self._target, self._headers
+        noted, keep_alive = self._noted, self._keep_alive
+        self._target, self._headers = b"", []
+        self._noted, self._keep_alive = {}, None
         if keep_alive is None:
             raise Refusal(400, _MALFORMED)
         if self._long or len(head) > MAX_LINE_BYTES or len(headers) > MAX_HEADERS:
@@ -111,36 +111,45 @@ class AsgiConnection(HttpConnection):
         if target[0] != 47:  # Not "/".
             target = _origin_form(target, method, headers)
         raw_path, _, query = target.partition(b"?")
+        scope = (self._scope or self._make_scope()).copy()  # Far quicker than a new one.
+        if root := scope["root_path"]:  # The proxy has taken it off, and ASGI wants it there.
+            raw_path = root.encode() + raw_path
         path = raw_path.decode("utf-8", "replace")
-        scope: Event = {
-            "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.3"},
-            "http_version": version,
-            "method": method,
-            "scheme": "http",
-            "path": unquote(path) if "%" in path else path,
-            "raw_path": raw_path,
-            "query_string": query,
-            "root_path": "",
-            "headers": headers,
-            "client": self._client,
-            "server": self._server,
-            "state": self._engine.state.copy(),
-        }
-        if root := self.host.settings.root_path:
-            # The proxy has taken it off, and ASGI wants it in the path.
-            scope |= {
-                "root_path": root,
-                "path": f"{root}{scope['path']}",
-                "raw_path": root.encode() + raw_path,
-            }
+        scope["http_version"] = version
+        scope["method"] = method
+        scope["path"] = unquote(path) if "%" in path else path
+        scope["raw_path"] = raw_path
+        scope["query_string"] = query
+        scope["headers"] = headers
+        scope["state"] = self._engine.state.copy()
+        if "extensions" in scope:  # Middleware adds to it.
+            scope["extensions"] = scope["extensions"].copy()
         self.exchange = Exchange(self, scope, keep_alive)
         if len(noted) == 1 and version == "1.1":
             return 0
         return self._read_noted(noted, scope)
 
+    def _make_scope(self) -> Event:
+        here, peer, settings = self.sock.getsockname(), self.peername, self.host.settings
+        self._scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "scheme": "http",
+            "root_path": settings.root_path or "",
+            "client": peer[:2] if type(peer) is tuple else None,
+            "server": here[:2] if type(here) is tuple else (here, None),
+            **_OF_EACH_REQUEST,
+        }
+        if self.host.tls and self.transport is not None:
+            facts = tls.describe(self.transport.get_extra_info("ssl_object"))
+            self._scope |= {"scheme": "https", "extensions": {"tls": facts}}
+        return self._scope
+
     def _read_noted(self, noted: dict[bytes, bytes], scope: Event) -> int:
         assert self.exchange is not None
+        if len(noted) == 2 and b"content-length" in noted and scope["http_version"] == "1.1":
+            self._parser = None  # It may be waiting for the body.
+            return int(noted[b"content-length"])
         texts = {name: value.decode("latin-1").strip() for name, value in noted.items()}
         major, minor = scope["http_version"].split(".")
         length = body_length(
@@ -170,8 +179,8 @@ class AsgiConnection(HttpConnection):
         client, secure = self.host.proxies.resolve(self.peername, chain, schemes)
         if client is not None:
             scope["client"] = (client, 0)
-        if secure:
-            scope["scheme"] = "https"
+        if secure is not None:
+            scope["scheme"] = "https" if secure else "http"
 
     def _check_sizes(self, target: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         self._long = False

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Event = dict[str, Any]
 
 MAX_UNREAD_BYTES = 512 * 1024  # Past it, reading pauses.
+ITEM_OVERHEAD = 256  # Counted against that for each part or message.
 UNHEARD_LIMIT = 10.0  # Seconds that an app may go on streaming to a client that has gone.
 _MAX_JOINED_BYTES = 64 * 1024  # A larger body is not worth copying to save a buffer.
 _YIELD_EVERY = 64  # Parts of a stream. A fast client would let it keep the loop to itself.
@@ -31,14 +32,16 @@ class Exchange:
 
     __slots__ = (
         "_body",
-        "_changed",
         "_connection",
         "_head",
         "_keep_alive",
         "_left",
+        "_method",
         "_mode",
         "_parts",
         "_unheard_since",
+        "_unread",
+        "_waiters",
         "activity",
         "done",
         "ending",
@@ -57,10 +60,14 @@ class Exchange:
         self.task: asyncio.Task[None] | None = None
         self._connection = connection
         self._keep_alive = keep_alive
-        self._body: Data | None = b""  # What the app has yet to read. None once it has read all.
-        self._changed: asyncio.Event | None = None
+        self._body: list[bytes] | None = []  # What the app has yet to read. None after the last.
+        self._unread = 0
+        self._waiters: tuple[asyncio.Future[None], ...] = ()
         self._head: bytes | None = None  # Until it is written; then empty.
         self._mode = _UNSTARTED
+        self._method: str = scope["method"]  # The app may change its scope.
+        self._parts = 0
+        self._unheard_since = 0.0
 
     def describe(self) -> str:
         return f"{self.scope.get('method', 'WebSocket')} {self.scope['path']!r}"
@@ -68,26 +75,30 @@ class Exchange:
     # The request
 
     def body_received(self, part: Data) -> None:
-        if not self._body:
-            self._body = part
-        elif isinstance(self._body, bytearray):
-            self._body += part
-        else:
-            self._body = bytearray().join((self._body, part))
-        if len(self._body) > MAX_UNREAD_BYTES:
-            self._set_paused(True)
-        self._wake()
+        if part and self._body is not None:
+            self._body.append(bytes(part))
+            self._unread += len(part) + ITEM_OVERHEAD
+            if self._unread > MAX_UNREAD_BYTES:
+                self._set_paused(True)
+        if self._waiters:
+            self._wake()
 
     async def receive(self) -> Event:
         connection = self._connection
         while not self.done:
-            body = self._body
+            parts = self._body
             more = connection.body_incomplete
-            if body or (body is not None and not more):
-                self._body = b"" if more else None
-                if connection.body_paused:
+            if parts or (parts is not None and not more):
+                # A large part is not worth copying to save an event.
+                number = 1 if parts and len(parts[0]) > _MAX_JOINED_BYTES else len(parts)
+                body = b"".join(parts[:number])
+                del parts[:number]
+                self._unread -= len(body) + number * ITEM_OVERHEAD
+                if not (more := more or bool(parts)):
+                    self._body = None
+                if connection.body_paused and not parts:
                     self._set_paused(False)
-                return {"type": "http.request", "body": bytes(body), "more_body": more}
+                return {"type": "http.request", "body": body, "more_body": more}
             if self.gone:
                 break
             if self.expects and more and self._head != b"":
@@ -114,45 +125,46 @@ class Exchange:
     # The response
 
     async def send(self, event: Event) -> None:
-        kind = event["type"]
-        if kind == "http.response.start" and self._mode == _UNSTARTED and not self.done:
-            self._start(event["status"], event.get("headers", ()))
-        elif kind == "http.response.body" and self._mode != _UNSTARTED and not self.done:
+        kind, mode = event["type"], self._mode
+        if kind == "http.response.start" and mode == _UNSTARTED and not self.done:
+            self._start((event["status"], *event.get("headers", ())))
+        elif kind == "http.response.body" and mode != _UNSTARTED and not self.done:
             if event.get("more_body"):
                 await self._stream(event.get("body", b""))
             else:
                 self._end(event.get("body", b""))
         else:
-            when = "after" if self.done else "before" if self._mode == _UNSTARTED else "during"
+            when = "after" if self.done else "before" if mode == _UNSTARTED else "during"
             raise RuntimeError(f"The app sent {kind!r} {when} the response, which is out of order.")
 
-    def _start(self, status: int, headers: Any) -> None:
-        lines, noted = heads.serialize(headers)
-        head = heads.status_line(status) + lines
-        scope = self.scope
-        if b"date" not in noted:
-            head += date_line()
-        if b"connection" in noted and b"close" in noted[b"connection"].lower():
-            self._keep_alive = False
-        if status == 204 or status == 304 or scope.get("method") == "HEAD":
+    def _start(self, key: tuple[Any, ...]) -> None:
+        try:
+            known = heads.known.get(key)
+        except (TypeError, ValueError):  # It gave lists, which cannot be looked up.
+            head, length, dated, closes = heads.make(key, remember=False)
+        else:
+            head, length, dated, closes = known or heads.make(key, remember=True)
+        status, scope = key[0], self.scope
+        keep_alive = (
+            self._keep_alive and not closes and self._connection.may_keep_alive(self.expects)
+        )
+        if status == 204 or status == 304 or self._method == "HEAD":
             self._mode = _BODYLESS
-        elif b"content-length" in noted:
-            self._mode, self._left = _COUNTED, int(noted[b"content-length"])
+        elif length is not None:
+            self._mode, self._left = _COUNTED, length
         elif scope["http_version"] == "1.1":
             self._mode = _CHUNKED
             head += b"transfer-encoding: chunked\r\n"
         else:
-            self._mode, self._keep_alive = _UNTIL_CLOSE, False
-        self._keep_alive = self._keep_alive and self._connection.may_keep_alive(self.expects)
-        if not self._keep_alive:
+            self._mode, keep_alive = _UNTIL_CLOSE, False
+        if not keep_alive:
+            self._keep_alive = False
             head += b"connection: close\r\n"
         elif scope["http_version"] != "1.1":
             head += b"connection: keep-alive\r\n"
-        self._head = head + b"\r\n"
-        self._parts = 0
-        self._unheard_since = 0.0
+        self._head = (head if dated else head + date_line()) + b"\r\n"
         if self._mode != _COUNTED:
-            if scope.get("method") == "GET" and b"content-type: text/event-stream" in lines.lower():
+            if self._method == "GET" and b"\ncontent-type: text/event-stream" in head.lower():
                 self.activity = Activity.EVENT_STREAM
             # A stream's first part may be long in coming, and its client is waiting for the head.
             self._connection.host.loop.call_soon(self._write_head)
@@ -181,13 +193,19 @@ class Exchange:
     def _write(self, data: bytes) -> None:
         head, self._head = self._head, b""
         transport = self._connection.transport
-        if transport is not None and not self.gone:
-            transport.writelines((head or b"", data))
+        if transport is None or self.gone:
+            return
+        if head:
+            transport.writelines((head, data))
+        else:
+            transport.write(data)
 
     async def _stream(self, body: Any) -> None:
+        self._connection.gather_if_bursting()
         self._write(self._frame(body, last=False))
-        with contextlib.suppress(ConnectionResetError):
-            await self._take_breath()
+        if self._needs_breath():
+            with contextlib.suppress(ConnectionResetError):
+                await self._take_breath()
         if self.gone:
             # Frameworks stop on `http.disconnect` and clean up, which raising would skip.
             self._unheard_since = self._unheard_since or monotonic()
@@ -195,15 +213,16 @@ class Exchange:
                 raise ConnectionResetError("The client has gone.")
             await asyncio.sleep(0)
 
-    async def _take_breath(self) -> None:
+    def _needs_breath(self) -> bool:
         self._parts += 1
-        if self._connection.writing_paused:
-            await self._connection.flush()
-        elif not self._parts % _YIELD_EVERY:
-            await asyncio.sleep(0)
+        return self._connection.writing_paused or not self._parts % _YIELD_EVERY
+
+    async def _take_breath(self) -> None:
+        await (self._connection.flush() if self._connection.writing_paused else asyncio.sleep(0))
 
     def _end(self, body: Any) -> None:
-        data = self._frame(body, last=True)
+        whole = self._mode == _COUNTED and type(body) is bytes and len(body) == self._left
+        data = body if whole else self._frame(body, last=True)
         if self._head and len(data) <= _MAX_JOINED_BYTES and not self.gone:
             self._leave().send_whole(self._head + data, self._keep_alive)
         else:
@@ -239,7 +258,7 @@ class Exchange:
         connection.body_wanted = False
         if connection.body_paused:
             self._set_paused(False)
-        if self._changed is not None:
+        if self._waiters:
             self._wake()
         return connection
 
@@ -247,14 +266,19 @@ class Exchange:
         self._connection.body_paused = paused
         self._connection.update_reading()
 
-    async def _wait(self) -> None:
-        self._changed = self._changed or asyncio.Event()
-        await self._changed.wait()
+    def _wait(self) -> asyncio.Future[None]:
+        """Until something changes. Each caller has its own, since one may be cancelled."""
+        future: asyncio.Future[None] = self._connection.host.loop.create_future()
+        if self._waiters:  # Apps poll for a disconnect with a timeout.
+            self._waiters = tuple(waiter for waiter in self._waiters if not waiter.done())
+        self._waiters += (future,)
+        return future
 
     def _wake(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters = ()
 
 
 def _is_about_leaving(error: BaseException) -> bool:

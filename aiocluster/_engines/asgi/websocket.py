@@ -1,4 +1,8 @@
-"""One WebSocket, on the sans-I/O protocol of `websockets`."""
+"""One WebSocket, on the sans-I/O protocol of `websockets`.
+
+That protocol handles every frame but the plainest: a whole, uncompressed message. For one of
+those it would take as long as all the rest, and there is nothing to decide.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from websockets.datastructures import Headers
 from websockets.extensions.permessage_deflate import enable_server_permessage_deflate
-from websockets.frames import CloseCode, Frame, Opcode
+from websockets.frames import CloseCode, Frame, Opcode, apply_mask  # type: ignore[attr-defined]
 from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.server import ServerProtocol
@@ -17,7 +21,7 @@ from websockets.server import ServerProtocol
 from ..base import Activity
 from ..framing import Data, Refusal
 from . import heads
-from .exchange import MAX_UNREAD_BYTES, Event, Exchange
+from .exchange import ITEM_OVERHEAD, MAX_UNREAD_BYTES, Event, Exchange
 
 if TYPE_CHECKING:
     from .connection import AsgiConnection
@@ -25,9 +29,9 @@ if TYPE_CHECKING:
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 PING_EVERY = 20.0  # A client that has sent nothing by the next ping is dropped.
 
-_MESSAGE_OVERHEAD = 256
+# A frame's first byte.
+_WHOLE = _WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _PONG = 0x8A
-_SLICE = 16 * 1024  # Parsed at a time, since a little compressed input can be a lot of output.
 _EXTENSIONS = enable_server_permessage_deflate(None)
 _QUIET = logging.Logger(__name__, logging.CRITICAL)  # A client's faults are not ours to log.
 _OPEN, _TEXT, _BINARY, _CONTINUATION = State.OPEN, Opcode.TEXT, Opcode.BINARY, Opcode.CONT
@@ -35,6 +39,19 @@ _OPEN, _TEXT, _BINARY, _CONTINUATION = State.OPEN, Opcode.TEXT, Opcode.BINARY, O
 
 class WebSocket(Exchange):
     """Until it is accepted, it is an HTTP exchange whose response is a denial."""
+
+    __slots__ = (
+        "_accepted",
+        "_farewell",
+        "_fragments",
+        "_frame_left",
+        "_handshake",
+        "_heard",
+        "_inbox",
+        "_pinger",
+        "_protocol",
+        "_unparsed",
+    )
 
     def __init__(self, connection: AsgiConnection, scope: Event) -> None:
         super().__init__(connection, scope, keep_alive=False)
@@ -54,13 +71,13 @@ class WebSocket(Exchange):
         del scope["method"]
         scope |= {
             "type": "websocket",
-            "asgi": {"version": "3.0", "spec_version": "2.4"},
+            "asgi": {"version": "3.0", "spec_version": "2.5"},
             "scheme": "wss" if scope["scheme"] == "https" else "ws",
             "subprotocols": [name.strip() for name in names if name.strip()],
-            "extensions": {"websocket.http.response": {}},
+            "extensions": scope.get("extensions", {}) | {"websocket.http.response": {}},
         }
         self._inbox: deque[tuple[Event, int]] = deque([({"type": "websocket.connect"}, 0)])
-        self._inbox_bytes = 0
+        self._frame_left = 0  # Of one that the protocol has part of.
         self._unparsed = bytearray()
         self._fragments: tuple[Opcode, bytearray] | None = None
         self._farewell: Event | None = None
@@ -72,25 +89,49 @@ class WebSocket(Exchange):
 
     def body_received(self, part: Data) -> None:
         self._heard = True
-        if len(part) <= _SLICE and not self._unparsed:
-            self._parse(part)
-        else:
+        if self._unparsed:
             self._unparsed += part
-        self._parse_held()
+            self._parse_held()
+        elif (end := self._parse(part)) < len(part):
+            self._unparsed += memoryview(part)[end:]
 
     def _parse_held(self) -> None:
-        while self._unparsed and self._inbox_bytes <= MAX_UNREAD_BYTES:
-            piece = self._unparsed[:_SLICE]
-            del self._unparsed[:_SLICE]
-            self._parse(piece)
-        full = self._inbox_bytes > MAX_UNREAD_BYTES and not self.gone
+        del self._unparsed[: self._parse(self._unparsed)]
+
+    def _parse(self, data: Data) -> int:
+        """Frame by frame, since a little compressed input can be a lot. Returns where it ended."""
+        at, size = 0, len(data)
+        while at < size and self._unread <= MAX_UNREAD_BYTES and not self.gone:
+            if not self._frame_left:
+                if size - at < 2:
+                    break
+                first, second = data[at], data[at + 1]
+                length, start = second & 0x7F, at + 2
+                if length >= 126:
+                    start += 2 if length == 126 else 8
+                    if start > size:
+                        break
+                    length = int.from_bytes(data[at + 2 : start])
+                end = start + 4 + length
+                if first in _WHOLE and second & 0x80 and end <= size and not self._fragments:
+                    payload = apply_mask(data[start + 4 : end], data[start : start + 4])
+                    self._deliver(payload, is_text=first == _WHOLE_TEXT)
+                    at = end
+                    continue
+                self._frame_left = end - at
+            piece = data[at : at + self._frame_left]
+            at += len(piece)
+            self._frame_left -= len(piece)
+            self._feed_protocol(piece)
+        full = self._unread > MAX_UNREAD_BYTES and not self.gone
         if full != self._connection.body_paused and not self.done:
             self._set_paused(full)
+        self._wake()
+        return size if self.gone else at
 
-    def _parse(self, data: Data) -> None:
-        protocol = self._protocol
-        protocol.receive_data(bytes(data))
-        for frame in protocol.events_received():
+    def _feed_protocol(self, data: Data) -> None:
+        self._protocol.receive_data(data)
+        for frame in self._protocol.events_received():
             assert isinstance(frame, Frame)
             opcode, payload = frame.opcode, frame.data
             if opcode is _CONTINUATION and self._fragments is not None:
@@ -98,30 +139,31 @@ class WebSocket(Exchange):
                 payload += frame.data
             if opcode is not _TEXT and opcode is not _BINARY:
                 continue
-            if not frame.fin:
+            if frame.fin:
+                self._fragments = None
+                self._deliver(bytes(payload), is_text=opcode is _TEXT)
+            else:
                 self._fragments = self._fragments or (opcode, bytearray(payload))
-                continue
-            self._fragments = None
-            try:
-                content = (
-                    {"text": str(payload, "utf-8")}
-                    if opcode is _TEXT
-                    else {"bytes": bytes(payload)}
-                )
-            except UnicodeDecodeError:
-                protocol.fail(CloseCode.INVALID_DATA, "the text is not UTF-8")
-                break
-            self._inbox.append(
-                ({"type": "websocket.receive", **content}, size := len(payload) + _MESSAGE_OVERHEAD)
-            )
-            self._inbox_bytes += size
+        self._follow_protocol()
+
+    def _follow_protocol(self) -> None:
         self._transmit()
-        if protocol.state is not _OPEN:
-            close = protocol.close_rcvd or protocol.close_sent
+        if self._protocol.state is not _OPEN:
+            close = self._protocol.close_rcvd or self._protocol.close_sent
             self._end_with(
                 close.code if close else CloseCode.ABNORMAL_CLOSURE, close.reason if close else ""
             )
-        self._wake()
+
+    def _deliver(self, payload: bytes, *, is_text: bool) -> None:
+        event: Event = {"type": "websocket.receive"}
+        try:
+            event["text" if is_text else "bytes"] = payload.decode() if is_text else payload
+        except UnicodeDecodeError:
+            self._protocol.fail(CloseCode.INVALID_DATA, "the text is not UTF-8")
+            self._follow_protocol()
+            return
+        self._inbox.append((event, size := len(payload) + ITEM_OVERHEAD))
+        self._unread += size
 
     async def receive(self) -> Event:
         while not self._inbox:
@@ -129,8 +171,8 @@ class WebSocket(Exchange):
                 return self._farewell
             await self._wait()
         event, size = self._inbox.popleft()
-        self._inbox_bytes -= size
-        if self._connection.body_paused or self._unparsed:
+        self._unread -= size
+        if self._connection.body_paused and self._unread <= MAX_UNREAD_BYTES // 2:
             self._parse_held()
         return event
 
@@ -154,15 +196,25 @@ class WebSocket(Exchange):
             if self.gone:
                 raise ConnectionResetError("The WebSocket has closed.")
             if (text := event.get("text")) is not None:
-                self._protocol.send_text(text.encode())
+                self._send_message(_WHOLE_TEXT, text.encode())
             else:
-                self._protocol.send_binary(event["bytes"])
-            self._transmit()
-            await self._take_breath()
+                self._send_message(_WHOLE_BINARY, event["bytes"])
+            if self._needs_breath():
+                await self._take_breath()
         elif kind == "websocket.close":
             self.say_goodbye(event.get("code") or 1000, event.get("reason") or "")
         else:
             raise RuntimeError(f"The app sent {kind!r} on an open WebSocket.")
+
+    def _send_message(self, first: int, payload: bytes) -> None:
+        protocol = self._protocol
+        if protocol.extensions or type(payload) is not bytes or (length := len(payload)) > 0xFFFF:
+            (protocol.send_text if first == _WHOLE_TEXT else protocol.send_binary)(payload)
+            self._transmit()
+        elif length < 126:
+            self._write(b"%c%c%b" % (first, length, payload))
+        else:
+            self._write(b"%c\x7e%b%b" % (first, length.to_bytes(2), payload))
 
     async def _answer(self, kind: str, event: Event) -> None:
         if kind == "websocket.accept" and self._head is None and not self.done:
@@ -184,7 +236,7 @@ class WebSocket(Exchange):
         if self.gone:
             raise ConnectionResetError("The client has gone.")
         self._write(self._handshake.serialize()[:-2] + lines + b"\r\n")
-        self._accepted, self._parts, self.activity = True, 0, Activity.WEBSOCKET
+        self._accepted, self.activity = True, Activity.WEBSOCKET
         self._connection.attach()
         self._pinger = self._connection.host.loop.call_later(PING_EVERY, self._ping)
         self._connection.start_tunnel()
