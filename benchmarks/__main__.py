@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import trustme
+
 from .figures import report
 from .rows import ROWS
 from .servers import cores, installed, running
@@ -25,6 +27,8 @@ def main() -> None:
         sys.exit("The benchmark needs wrk (apt-get install wrk) and two cores.")
     with tempfile.TemporaryDirectory() as files:
         Path(files, "1mb.bin").write_bytes(os.urandom(1024 * 1024))
+        certificate = trustme.CA().issue_cert("127.0.0.1")
+        certificate.private_key_and_cert_chain_pem.write_to_path(f"{files}/server.pem")
         for name in options.rows or ROWS:
             row = ROWS[name]
             ours, *peers = filter(installed, row.servers)

@@ -5,8 +5,10 @@ import re
 import signal
 import statistics
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from .servers import APPS, Running, cores
 
@@ -19,11 +21,16 @@ BROWSER_HEADERS = (  # With Host, which wrk adds, there are seven.
 )
 
 
+def on_second_core() -> list[str]:
+    return ["taskset", "-c", str(cores()[1])]
+
+
 @dataclass(frozen=True)
 class Throughput:
     path: str = "/"
     keep_alive: bool = True
     script: str | None = None
+    connections: int = 64
 
     unit = "requests/s"
 
@@ -32,13 +39,14 @@ class Throughput:
         return self._wrk(server, seconds)
 
     def _wrk(self, server: Running, seconds: int) -> float:
-        command = ["taskset", "-c", str(cores()[1]), "wrk", "-t1", "-c64", f"-d{seconds}s"]
+        command = [*on_second_core(), "wrk", "-t1", f"-c{self.connections}", f"-d{seconds}s"]
         connection = "keep-alive" if self.keep_alive else "close"
         for header in (*BROWSER_HEADERS, f"Connection: {connection}"):
             command += ["-H", header]
         if self.script:
             command += ["-s", str(APPS / self.script)]
-        command += ["--timeout", "10s", f"http://127.0.0.1:{server.port}{self.path}"]
+        scheme = "https" if server.tls else "http"
+        command += ["--timeout", "10s", f"{scheme}://127.0.0.1:{server.port}{self.path}"]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         if "Non-2xx" in report or "Socket errors" in report:
             raise RuntimeError(f"Some requests failed, so the figure is void:\n{report}")
@@ -53,6 +61,29 @@ class Cost(Throughput):
     def _wrk(self, server: Running, seconds: int) -> float:
         before = server.cpu_seconds()
         return super()._wrk(server, seconds) * seconds / (server.cpu_seconds() - before)
+
+
+@dataclass(frozen=True)
+class Echoes:
+    size: int
+
+    unit = "echoes/s"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        client = [sys.executable, str(APPS / "echo_client.py")]
+        command = [*on_second_core(), *client, *map(str, (server.port, self.size, seconds))]
+        return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+class Memory(Throughput):
+    """The proportional set size of every process, after traffic."""
+
+    unit = "MiB"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        self._wrk(server, seconds)
+        rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in server.processes())
+        return sum(int(re.search(r"Pss:\s*(\d+)", text)[1]) for text in rollups) / 1024
 
 
 class Recovery:

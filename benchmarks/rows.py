@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .measures import Cost, Recovery, Throughput
+from .measures import Cost, Echoes, Memory, Recovery, Throughput
 from .servers import Running, Server, aiocluster, granian, gunicorn, node, uvicorn
 
 
@@ -20,9 +20,17 @@ WITH_MIDDLEWARE = "aiohttp_app:app_with_middleware"
 BOTH_CORES = {"workers": 2, "pinned": False}
 
 
-def asgi_servers(module: str) -> list[Server]:
-    return [aiocluster(f"{module}:asgi"), granian("asgi", module), uvicorn(f"{module}:asgi")]
+def asgi_servers(module: str, granian_flags: str = "--no-ws", **how) -> list[Server]:
+    return [
+        aiocluster(f"{module}:asgi", **how),
+        granian("asgi", module, granian_flags, **how),
+        uvicorn(f"{module}:asgi", **how),
+    ]
 
+
+BODIES = asgi_servers("bodies_app")
+ECHOES = asgi_servers("bodies_app", "--ws")
+EIGHT = {"workers": 8, "pinned": False}
 
 ROWS = {
     "keep-alive": Row("Hello world, keep-alive", Throughput(), [aiocluster(), gunicorn(), *OTHERS]),
@@ -59,6 +67,44 @@ ROWS = {
         asgi_servers("asgi_app"),
     ),
     "fastapi": Row("FastAPI hello world", Throughput(), asgi_servers("fastapi_app")),
+    "asgi-bounds": Row(
+        "Bare ASGI, keep-alive, beside two servers that do less than any real one can",
+        Throughput(),
+        [
+            *asgi_servers("asgi_app")[::2],
+            Server("no checks or limits", "-m bounds unchecked {port}"),
+            Server("a fixed reply", "-m bounds fixed {port}"),
+        ],
+    ),
+    "asgi-json": Row(
+        "ASGI, a 1 KB POST; each URL and each response's head is different",
+        Throughput(script="orders.lua"),
+        BODIES,
+    ),
+    "upload": Row("ASGI, a 10 MB upload", Throughput(script="upload.lua", connections=4), BODIES),
+    "download": Row("ASGI, a 10 MB download", Throughput("/download", connections=4), BODIES),
+    "stream": Row("ASGI, a response in 100 parts of 1 KB", Throughput("/stream"), BODIES),
+    "tls": Row("Bare ASGI over TLS, keep-alive", Throughput(), asgi_servers("asgi_app", tls=True)),
+    "tls-connect": Row(
+        "Bare ASGI over TLS, a handshake for each request",
+        Throughput(keep_alive=False),
+        asgi_servers("asgi_app", tls=True),
+    ),
+    "tls-download": Row(
+        "ASGI over TLS, a 10 MB download",
+        Throughput("/download", connections=4),
+        asgi_servers("bodies_app", tls=True),
+    ),
+    "websocket": Row("WebSocket echoes of 100 bytes", Echoes(100), ECHOES),
+    "websocket-large": Row("WebSocket echoes of 60 KB", Echoes(60_000), ECHOES),
+    "memory": Row(
+        "Memory of 8 FastAPI workers and all else",
+        Memory(keep_alive=False),
+        [
+            aiocluster("fastapi_app:asgi", **EIGHT),
+            gunicorn("fastapi_app:asgi", "--preload", "asgi --asgi-loop uvloop", **EIGHT),
+        ],
+    ),
     "recovery": Row(
         "From SIGKILL of both workers to the next answer",
         Recovery(),

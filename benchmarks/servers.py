@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -20,19 +21,30 @@ APPS = Path(__file__).parent / "apps"
 @dataclass(frozen=True)
 class Server:
     name: str
-    command: str  # With {port} and {workers}. One that starts with -m is Python's.
+    command: str  # With {port}, {workers} and {files}. One that starts with -m is Python's.
     workers: int = 1
     pinned: bool = True  # To the first core, leaving the second to the client.
+    tls: bool = False
 
 
-def aiocluster(app: str = "aiohttp_app:app", name: str = "aiocluster", **how) -> Server:
-    return Server(name, f"-m aiocluster run {app} --port {{port}} --workers {{workers}}", **how)
+def aiocluster(
+    app: str = "aiohttp_app:app", name: str = "aiocluster", flags: str = "", **how
+) -> Server:
+    if how.get("tls"):
+        flags += " --certfile {files}/server.pem"
+    command = f"-m aiocluster run {app} --port {{port}} --workers {{workers}} {flags}"
+    return Server(name, command, **how)
 
 
-def gunicorn(app: str = "aiohttp_app:app", flags: str = "", **how) -> Server:
+def gunicorn(
+    app: str = "aiohttp_app:app",
+    flags: str = "",
+    worker: str = "aiohttp.GunicornUVLoopWebWorker",
+    **how,
+) -> Server:
     return Server(
         f"gunicorn {flags}".strip(),
-        f"-m gunicorn {app} -k aiohttp.GunicornUVLoopWebWorker -b 127.0.0.1:{{port}} "
+        f"-m gunicorn {app} -k {worker} -b 127.0.0.1:{{port}} "
         f"-w {{workers}} --keep-alive 75 --backlog 4096 {flags}",
         **how,
     )
@@ -42,17 +54,23 @@ def uvicorn(app: str = "asgi_app:asgi", **how) -> Server:
     return Server(
         "uvicorn (ASGI)",
         f"-m uvicorn {app} --port {{port}} --workers {{workers}} --loop uvloop --http httptools "
-        "--no-access-log --no-proxy-headers --lifespan off --timeout-keep-alive 75 --backlog 4096",
+        "--no-access-log --no-proxy-headers --lifespan off --timeout-keep-alive 75 --backlog 4096"
+        + " --ssl-certfile {files}/server.pem"
+        * how.get("tls", False),
         **how,
     )
 
 
-def granian(interface: str = "asgi", app: str = "asgi_app", **how) -> Server:
+def granian(
+    interface: str = "asgi", app: str = "asgi_app", flags: str = "--no-ws", **how
+) -> Server:
     mode = "asginl" if interface == "asgi" else interface
+    if how.get("tls"):
+        flags += " --ssl-certificate {files}/server.pem --ssl-keyfile {files}/server.pem"
     return Server(
         f"granian ({interface.upper()})",
         f"-m granian {app}:{interface} --interface {mode} --port {{port}} --workers {{workers}} "
-        "--loop uvloop --http 1 --no-ws --backlog 4096",
+        f"--loop uvloop --http 1 --backlog 4096 {flags}",
         **how,
     )
 
@@ -65,9 +83,13 @@ def node(script: str = "node_app.js", **how) -> Server:
 class Running:
     pid: int
     port: int
+    tls: bool
 
     def get(self, path: str = "/") -> bytes:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
+        if self.tls:
+            trusting = ssl._create_unverified_context()
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=trusting)
         with contextlib.closing(connection):
             connection.request("GET", path, headers={"Accept-Language": "en"})
             return connection.getresponse().read()
@@ -87,6 +109,9 @@ class Running:
         threads = (t for pid in _family(self.pid) for t in Path(f"/proc/{pid}/task").iterdir())
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
+    def processes(self) -> list[int]:
+        return _family(self.pid)
+
     def workers(self) -> list[int]:
         return [pid for pid in _family(self.pid) if not _children(pid)]
 
@@ -97,7 +122,8 @@ def running(
 ) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = server.command.format(port=port, workers=server.workers).split()
+    files = environment.get("BENCH_FILES")
+    command = server.command.format(port=port, workers=server.workers, files=files).split()
     if command[0] == "-m":
         command.insert(0, sys.executable)
     if server.pinned:
@@ -107,7 +133,7 @@ def running(
             command, cwd=directory, env=os.environ | environment, stdout=output, stderr=output
         )
         try:
-            started = Running(process.pid, port)
+            started = Running(process.pid, port, server.tls)
             started.wait_for_answer()
             time.sleep(0.5 * (server.workers - 1))  # The first answer speaks for one worker.
             yield started
