@@ -16,6 +16,8 @@ from .frames import MAX_FRAME_BYTES, Frame, decode, encode
 
 MAX_FRAME_FDS = 253  # SCM_MAX_FD
 _RETRY_AFTER = 0.01
+_FD_BYTES = socket.CMSG_SPACE(4 * MAX_FRAME_FDS)
+_CLOSE_ON_EXEC, _CUT_SHORT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 # None for the descriptors means that some were sent, and that this process had no room for them.
 Received = tuple[Frame, list[int] | None]
@@ -32,19 +34,19 @@ def send(sock: socket.socket, frame: Frame, files: Iterable[File] = ()) -> None:
 def receive(sock: socket.socket) -> Received | None:
     """The next frame, or None at the channel's end."""
     try:
-        data, fds, flags, _ = socket.recv_fds(sock, MAX_FRAME_BYTES, MAX_FRAME_FDS)
+        # Not socket.recv_fds, which ignores its flags and so gives inheritable descriptors.
+        data, parts, flags, _ = sock.recvmsg(MAX_FRAME_BYTES, _FD_BYTES, _CLOSE_ON_EXEC)
     except ConnectionResetError:
         # The peer died with frames of ours unread. That is reported once, ahead of its last ones.
         return receive(sock)
     if not data:
         return None
+    fds = memoryview(parts[0][2]).cast("i").tolist() if parts else []
     # At RLIMIT_NOFILE, Linux delivers the bytes and drops the descriptors that do not fit.
-    if flags & socket.MSG_CTRUNC:
+    if flags & _CUT_SHORT:
         for fd in fds:
             os.close(fd)
         return decode(data), None
-    for fd in fds:
-        os.set_inheritable(fd, False)  # recv_fds ignores MSG_CMSG_CLOEXEC.
     return decode(data), fds
 
 

@@ -107,6 +107,13 @@ class Drain(Frame):
 
 
 @dataclass(frozen=True)
+class Shed(Frame):
+    """Pass on this many busy connections, each between two of its requests."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class RunOnce(Frame):
     """The answer to AskOnce: run the jobs, or go on because they have been run."""
 
@@ -153,18 +160,35 @@ class Draining(Frame):
     """It has stopped accepting, and reading from its idle connections."""
 
 
-# From a draining worker to the primary, and from there to a serving one
+# Connections on their way
+
+
+@dataclass(frozen=True)
+class Deal(Frame):
+    """To a worker, with new connections. For each, its address family and its client's address."""
+
+    clients: list[tuple[int, Any]]
 
 
 @dataclass(frozen=True)
 class Move(Frame):
-    """With connections. For each, its unread bytes in base64, and its idle deadline."""
+    """From a worker, and on to another, with connections that are between requests.
+
+    For each, its unread bytes in base64, and its idle deadline.
+    """
 
     luggage: list[tuple[str, float]]
 
 
 @dataclass(frozen=True)
-class Moved(Frame):
-    """The answer, which goes back the same way."""
+class Taken(Frame):
+    """A worker's answer to a Deal or a Move."""
 
     taken: bool
+
+
+@dataclass(frozen=True)
+class Moved(Frame):
+    """The primary's answer to a Move, for each of its connections."""
+
+    taken: list[bool]

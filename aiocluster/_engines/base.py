@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import socket
 import ssl
 import time
 from collections.abc import Callable
@@ -10,12 +9,11 @@ from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
-from .._channel.scoreboard import HEARTBEAT, Slot
+from .._channel.scoreboard import BUSY, HEARTBEAT, Slot
+from .._os.accepting import Socket as Socket
 from .._settings import Settings
 from .outbox import Outbox
 from .proxies import Proxies
-
-Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
 
 MAX_TICK = 0.5  # Timeouts fire up to twice this late, and never early.
 
@@ -43,6 +41,10 @@ class Connection(Protocol):
 
     @property
     def activity(self) -> Activity: ...
+
+    @property
+    def is_busy(self) -> bool:
+        """A keep-alive connection that is in use, and could move."""
 
     def describe(self) -> str: ...
 
@@ -91,7 +93,7 @@ class Host:
         self.proxies = Proxies(settings.trusted_proxies or ())
         self.outbox = Outbox(self.loop)
         self.closing = False  # At a stop, and in any drain under TLS. Responses then say so.
-        # In any other drain, this takes idle connections, and returns False if it cannot just now.
+        # In any other drain, or to even the load, this takes idle connections. It may decline.
         self.mover: Callable[[WebConnection], bool] | None = None
         self.request_limit = 0
         self.on_request_limit: Callable[[], None] = lambda: None
@@ -112,6 +114,7 @@ class Host:
     def _tick(self, interval: float) -> None:
         self._ticker = self.loop.call_later(interval, self._tick, interval)
         self.slot[HEARTBEAT] = time.monotonic_ns()
+        self.slot[BUSY] = sum(connection.is_busy for connection in self.connections)
         for connection in list(self.connections):
             connection.tick(interval)
 

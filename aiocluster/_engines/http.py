@@ -24,6 +24,8 @@ MAX_LINE_BYTES = 8190
 MAX_HEADERS = 128
 MAX_HELD_BYTES = 64 * 1024  # Of pipelined input. Past it, reading pauses.
 CLOSE_TIMEOUT = 2.0  # For a client to stop sending, once we have answered and are closing.
+WEBSOCKET_CLOSE_TIMEOUT = 10.0  # Its client may have many messages to work through first.
+BUSY_FOR = 5.0  # After a request, its connection counts as part of the worker's load.
 
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 
@@ -47,6 +49,8 @@ class HttpConnection(Wire):
         "_idle_until",
         "_parsed",
         "_phase",
+        "_reused",
+        "_seasoned",
         "_tunnel_after_body",
         "body_fault",
         "body_incomplete",
@@ -76,6 +80,7 @@ class HttpConnection(Wire):
         self._parsed = 0  # How much of the head in the buffer the parser has seen.
         self._tunnel_after_body = False
         self._client_finished = False
+        self._reused = self._seasoned = False  # It has outlived a request, and a tick.
         self._idle_until = inf  # Set by a move, until its next request.
         host.connections.add(self)
 
@@ -89,6 +94,7 @@ class HttpConnection(Wire):
         except OSError:
             data = b""
         if luggage is not None:
+            self._reused = self._seasoned = True
             data = luggage.unread + data
             self._idle_until = luggage.idle_until
             self._time_left = luggage.idle_until - monotonic()
@@ -350,6 +356,7 @@ class HttpConnection(Wire):
         if self.attaching is None:
             self.attach()
         self._phase = IDLE
+        self._reused = True
         host = self.host
         self._time_left = host.settings.keepalive_timeout
         if host.mover is not None and self.move_if_idle():
@@ -393,7 +400,10 @@ class HttpConnection(Wire):
             return
         more_may_come = self._phase > HELD or self._phase in (HEAD, BODY) or self._buffer
         # Many clients read no answer until they have sent all of their body.
-        self._time_left = self.host.settings.body_timeout if self._phase == BODY else CLOSE_TIMEOUT
+        if self._phase == BODY:
+            self._time_left = self.host.settings.body_timeout
+        elif self._phase != IGNORED or self._time_left == inf:
+            self._time_left = WEBSOCKET_CLOSE_TIMEOUT if self._phase == TUNNEL else CLOSE_TIMEOUT
         self._phase = IGNORED
         if transport.get_protocol() is not self:  # The app gave it to a protocol of its own.
             transport.close()
@@ -414,7 +424,11 @@ class HttpConnection(Wire):
         elif self._phase == BODY:
             if not self.body_paused:
                 self.abandon_body(Refusal(408, "the request's body stopped arriving"))
-        elif self.transport is not None:
+        elif self.transport is None or self.transport.is_closing():
+            pass
+        elif self._watch_reader(CLOSE_TIMEOUT):  # If we closed, its next byte would reset the rest.
+            self._time_left = CLOSE_TIMEOUT
+        else:
             self.transport.close()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -430,6 +444,18 @@ class HttpConnection(Wire):
         transport = self.transport
         awaited = type(transport) is Tls and monotonic() < transport.awaited_until
         return Activity.IDLE if self._phase == IDLE and not awaited else Activity.WORK
+
+    @property
+    def is_busy(self) -> bool:
+        if not (self._reused and self._seasoned) or self.host.tls:
+            return False
+        if self._phase == IDLE:
+            return self.host.settings.keepalive_timeout - self._time_left < BUSY_FOR
+        return self._phase <= HELD and self.activity is Activity.WORK
+
+    def tick(self, interval: float) -> None:
+        self._seasoned = True
+        Wire.tick(self, interval)
 
     def close_if_idle(self) -> None:
         if self._phase == IDLE and not self.has_unread_bytes():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from ipaddress import IPv6Address, ip_address, ip_network
+from ipaddress import ip_address, ip_network
 from typing import Any
 
 from .._log import log
@@ -21,7 +21,7 @@ class Proxies:
 
     def resolve(self, peer: Any, chain: str, schemes: str) -> tuple[str | None, bool | None]:
         """From X-Forwarded-For and -Proto: the client's address, and whether it used TLS."""
-        source = peer[0] if isinstance(peer, tuple) else "unix"
+        source = _unmapped(peer[0]) if isinstance(peer, tuple) else "unix"
         if not ("*" in self._trusted or self._is_proxy(source)):
             self._warn(source)
             return None, None
@@ -39,8 +39,6 @@ class Proxies:
         if text == "unix":
             return text in self._trusted
         address = ip_address(text)
-        if isinstance(address, IPv6Address) and address.ipv4_mapped:  # From a listener on "::".
-            address = address.ipv4_mapped
         return any(address in network for network in self._networks)
 
     def _warn(self, source: str) -> None:
@@ -54,6 +52,11 @@ class Proxies:
         self.worth_looking = bool(self._trusted)
 
 
+def _unmapped(address: str) -> str:
+    """A listener on "::" shows an IPv4 client as ::ffff:10.0.0.1."""
+    return address.removeprefix("::ffff:") if "." in address else address
+
+
 def _address_in(hop: str) -> str | None:
     """Some proxies add a port. A zone could hold any text, so it is no address to us."""
     if hop.startswith("["):
@@ -61,5 +64,5 @@ def _address_in(hop: str) -> str | None:
     elif hop.count(":") == 1:
         hop = hop.partition(":")[0]
     with contextlib.suppress(ValueError):
-        return None if "%" in hop else str(ip_address(hop))
+        return None if "%" in hop else str(ip_address(_unmapped(hop)))
     return None

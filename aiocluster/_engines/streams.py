@@ -10,7 +10,7 @@ from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
 from .._log import log
 from .base import Activity, Host, Luggage, Socket
 from .tls import Tls
-from .wire import reset_on_close
+from .wire import Delivery, reset_on_close
 
 Connected = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object]]
 
@@ -39,6 +39,7 @@ class _Stream:
     """We know nothing of its protocol, so it is never idle, never times out and never moves."""
 
     activity = Activity.STREAM
+    is_busy = False
 
     def __init__(self, connected: Connected, host: Host, sock: Socket, peer: Any) -> None:
         self.sock: Socket = socket.socket(sock.family, sock.type, 0, sock.detach())
@@ -46,6 +47,7 @@ class _Stream:
         self._host = host
         self._peer = peer
         self._writer: asyncio.StreamWriter | None = None
+        self._delivery: Delivery | None = None  # Once the handler has returned.
         host.connections.add(self)
         host.slot[CONNECTIONS] += 1
         host.slot[BEGUN] += 1
@@ -54,12 +56,15 @@ class _Stream:
         self.task.add_done_callback(self._ended)
 
     async def _run(self, connected: Connected) -> None:
-        loop, reader = self._host.loop, asyncio.StreamReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
+        reader = asyncio.StreamReader()
+        # With a callback, it knows that it is a server's, which writer.start_tls() needs.
+        protocol = _Protocol(reader, self._on_connected)
         tls = self._host.tls and Tls(self._host.tls, protocol)
-        transport, _ = await loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
-        self._writer = writer = asyncio.StreamWriter(tls or transport, protocol, reader, loop)
+        await self._host.loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
+        writer = self._writer
+        assert writer is not None
         if tls:
+            protocol.can_half_close = True
             await asyncio.wait_for(tls.settled.wait(), self._host.settings.header_timeout)
             if not tls.secure:
                 return
@@ -71,9 +76,13 @@ class _Stream:
                 log.exception("Error handling %s", self.describe())
         finally:
             writer.close()
-            with contextlib.suppress(OSError):  # The client has left, or has stopped reading.
-                async with asyncio.timeout(self._host.settings.body_timeout):
-                    await writer.wait_closed()
+            self._delivery = Delivery()
+            with contextlib.suppress(OSError):  # The client has left.
+                await writer.wait_closed()
+
+    def _on_connected(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.__class__ = _Writer
+        self._writer = writer
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if self._writer is None:
@@ -93,14 +102,42 @@ class _Stream:
         return f"a stream from {self._peer}"
 
     def tick(self, interval: float) -> None:
-        pass
+        if self._delivery and self._writer and self.sock.fileno() >= 0:
+            self._delivery.look(self.sock, self._writer.transport, interval)
+            if self._delivery.stalled_for >= self._host.settings.body_timeout:
+                self.abort()
 
     def end_stream(self) -> None:
         assert self.task is not None
-        self.task.cancel()
+        if self._delivery is None:  # Or else its client is still getting the last of it.
+            self.task.cancel()
 
     def abort(self) -> None:
+        assert self.task is not None
         if self._writer is not None:
             reset_on_close(self.sock)
             self._writer.transport.abort()
-        self.end_stream()
+        self.task.cancel()
+
+
+class _Protocol(asyncio.StreamReaderProtocol):
+    can_half_close = False  # It assumes that no TLS transport can.
+
+    def eof_received(self) -> bool:
+        return super().eof_received() or self.can_half_close
+
+
+class _Writer(asyncio.StreamWriter):
+    """As on asyncio's own loop, drain() tells that the client has gone. uvloop's write() raises."""
+
+    def write(self, data: Any) -> None:
+        if not self.is_closing():
+            super().write(data)
+
+    def writelines(self, data: Any) -> None:
+        if not self.is_closing():
+            super().writelines(data)
+
+    def write_eof(self) -> None:
+        if not self.is_closing():
+            super().write_eof()

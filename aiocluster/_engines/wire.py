@@ -30,15 +30,28 @@ def reset_on_close(sock: Socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
+class Delivery:
+    """How a client is getting on with what was written. The kernel alone can hold megabytes."""
+
+    def __init__(self) -> None:
+        self.unsent = -1
+        self.stalled_for = 0.0
+
+    def look(self, sock: Socket, transport: asyncio.WriteTransport, interval: float) -> None:
+        [in_kernel] = struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, b"\0\0\0\0"))
+        unsent = in_kernel + transport.get_write_buffer_size()
+        self.stalled_for = self.stalled_for + interval if unsent == self.unsent else 0.0
+        self.unsent = unsent
+
+
 class Wire(asyncio.Protocol):
     # Slots here and in subclasses: an attribute with a default on its class is slow to read.
     __slots__ = (
         "_corked",
+        "_delivery",
         "_flushed",
         "_last_part",
-        "_stalled_for",
         "_time_left",
-        "_unsent",
         "attaching",
         "host",
         "peername",
@@ -55,6 +68,7 @@ class Wire(asyncio.Protocol):
         self.attaching: asyncio.Task[None] | None = None
         self.writing_paused = False  # True exactly while some bytes have not reached the kernel.
         self._flushed: asyncio.Event | None = None
+        self._delivery: Delivery | None = None
         self._corked = False
         self._last_part = 0.0
         self._time_left = host.settings.header_timeout
@@ -95,7 +109,7 @@ class Wire(asyncio.Protocol):
         if not self.writing_paused:
             self.writing_paused = True
             self._flushed = asyncio.Event()
-            self._unsent = -1  # At the last tick.
+            self._delivery = None
 
     def resume_writing(self) -> None:
         self.writing_paused = False
@@ -179,17 +193,15 @@ class Wire(asyncio.Protocol):
     def timed_out(self) -> None:
         raise NotImplementedError
 
-    def _watch_reader(self, interval: float) -> None:
+    def _watch_reader(self, interval: float) -> bool:
+        """Returns whether the client has yet to get some of what was written."""
+        delivery = self._delivery = self._delivery or Delivery()
         assert self.transport is not None
-        # The kernel's buffer holds megabytes, so a slow reader's progress shows only there.
-        [queued] = struct.unpack("i", fcntl.ioctl(self.sock, termios.TIOCOUTQ, b"\0\0\0\0"))
-        if queued != self._unsent:
-            self._unsent, self._stalled_for = queued, 0.0
-            return
-        self._stalled_for += interval
-        if self._stalled_for >= self.host.settings.body_timeout:
+        delivery.look(self.sock, self.transport, interval)
+        if delivery.unsent and delivery.stalled_for >= self.host.settings.body_timeout:
             log.debug("Dropped %s, which had stopped reading.", self.peername)
             self.reset()
+        return delivery.unsent > 0
 
 
 class Loop(uvloop.Loop):

@@ -8,8 +8,8 @@ import contextlib
 import os
 import resource
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
-from weakref import WeakSet
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 _MAX_LIMIT = 1 << 20  # Some containers allow a billion, and subprocesses loop over them all.
 
@@ -19,9 +19,10 @@ class File(Protocol):
 
 
 F = TypeVar("F", bound=File)
+T = TypeVar("T")
 
 _private: WeakSet[File] = WeakSet()
-_sources: list[Callable[[], Iterable[File]]] = []
+_sources: WeakKeyDictionary[Any, Callable[[Any], Iterable[File]]] = WeakKeyDictionary()
 
 
 def private(file: F) -> F:
@@ -29,9 +30,9 @@ def private(file: F) -> F:
     return file
 
 
-def private_source(source: Callable[[], Iterable[File]]) -> None:
+def private_source(owner: T, files_of: Callable[[T], Iterable[File]]) -> None:
     """For files that come and go too fast to be registered one by one."""
-    _sources.append(source)
+    _sources[owner] = files_of
 
 
 def disconnect(fds: Iterable[int]) -> None:
@@ -70,7 +71,7 @@ def raise_descriptor_limit() -> None:
 
 def _drop_private() -> None:
     fds = set()
-    for file in (*_private, *(file for source in _sources for file in source())):
+    for file in (*_private, *(file for owner, of in _sources.items() for file in of(owner))):
         with contextlib.suppress(ValueError):  # A closed file raises; a closed socket gives -1.
             fds.add(file.fileno())
     _private.clear()

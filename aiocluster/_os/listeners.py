@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import os
+import select
 import socket
 import stat
+import sys
 
 from .._errors import ListenError
 from .._settings.values import Address
@@ -12,6 +14,7 @@ from .descriptors import private
 
 BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 MAX_LISTENERS = 253  # The most descriptors that one message can carry.
+_QUEUE_GUESS = 8
 
 _REMEDIES = {
     errno.EADDRINUSE: "Stop the program that is using it, or choose another address.",
@@ -119,6 +122,17 @@ class Listeners:
         sock.setblocking(False)
         self.sockets.append(private(sock))
         return sock
+
+
+def count_queued(listener: socket.socket) -> int:
+    """Connections that are waiting to be accepted. Only TCP tells, so for others it is a guess."""
+    try:
+        info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 28)
+    except OSError:
+        poll = select.poll()
+        poll.register(listener, select.POLLIN)
+        return _QUEUE_GUESS if poll.poll(0) else 0
+    return int.from_bytes(info[24:], sys.byteorder)  # A listener's `tcpi_unacked`.
 
 
 def spell(address: Address) -> str:

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -68,6 +69,14 @@ def exit_now(code: int) -> NoReturn:
 def watch(pid: int) -> FileIO:
     """A pidfd: it becomes readable when the process has ended, whoever holds its channels."""
     return private(FileIO(pidfd_open(pid)))
+
+
+def cpu_if_runnable(pid: int) -> float | None:
+    """Its CPU time, if its main thread is on a core or waiting for one."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        if stat.read(128).rpartition(b")")[2].startswith(b" R"):
+            return time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) would give.
+    return None
 
 
 def kill_group(leader: int) -> None:

@@ -1,55 +1,68 @@
-"""Passing a draining worker's idle connections on to one that serves."""
+"""Passing one worker's idle connections on to others."""
 
 from __future__ import annotations
 
-import time
-from io import FileIO
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Set
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .._channel import frames
-from .._channel.scoreboard import CONNECTIONS, HEARTBEAT
 from .._os.descriptors import private
 
 if TYPE_CHECKING:
-    from .primary import Primary
     from .worker import Worker
 
-STUCK_AFTER = 1.5  # Three missed heartbeats. What is offered cannot be taken back.
+# For each connection, a worker that is not one of those given, or None to give it back.
+Route = Callable[[list[socket.socket], Set["Worker"]], list["Worker | None"]]
 
 
 class Move:
-    """One batch. It is offered to each serving worker in turn, and then given back."""
+    """One batch. What a worker refuses is routed again, and the source is answered at the end."""
 
     def __init__(
-        self, primary: Primary, source: Worker, frame: frames.Move, fds: list[int] | None
+        self,
+        frame: frames.Move,
+        fds: list[int] | None,
+        route: Route,
+        then: Callable[[list[bool]], None],
     ) -> None:
-        self._primary = primary
-        self._source = source
-        self._frame = frame
-        self._files = [private(FileIO(fd)) for fd in fds or ()]
-        self._tried: set[Worker] = set()
-        self.answered(taken=False)
+        self._luggage = frame.luggage
+        # With the flag, Python leaves alone the mode that these share with the source's copies.
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        self._sockets = [private(socket.socket(type=kind, fileno=fd)) for fd in fds or ()]
+        self._route = route
+        self._then = then
+        self._taken = [False] * len(frame.luggage)
+        self._refusers: set[Worker] = set()
+        self._unanswered = 0
+        self._offer(list(range(len(self._sockets))))
 
-    def answered(self, *, taken: bool) -> None:
-        """A worker that died without answering had not read from them, so it has refused."""
-        if self._files and not taken and (target := self._choose()):
-            self._tried.add(target)
-            target._incoming.append(self)
-            target._channel.send(self._frame, self._files)
-            return
-        for file in self._files:
-            file.close()
-        self._source._channel.send(frames.Moved(taken))
+    def _offer(self, numbers: list[int]) -> None:
+        groups = defaultdict(list)
+        targets = self._route([self._sockets[n] for n in numbers], self._refusers)
+        for number, target in zip(numbers, targets, strict=True):
+            if target is not None:
+                groups[target].append(number)
+        for target, group in groups.items():
+            self._unanswered += 1
+            target._courier.offer(
+                frames.Move([self._luggage[n] for n in group]),
+                [self._sockets[n] for n in group],
+                partial(self._on_answer, target, group),
+            )
+        if not self._unanswered:
+            for sock in self._sockets:
+                sock.close()
+            self._then(self._taken)
 
-    def _choose(self) -> Worker | None:
-        """The source's successor, which keeps the load as even as it was. Or the least loaded."""
-        responsive = (w for w in self._primary.serving if not w._dead and not _is_stuck(w))
-        return min(
-            (worker for worker in responsive if worker not in self._tried),
-            key=lambda w: (w.index != self._source.index, w._counters()[CONNECTIONS]),
-            default=None,
-        )
-
-
-def _is_stuck(worker: Worker) -> bool:
-    return time.monotonic_ns() - worker._counters()[HEARTBEAT] > STUCK_AFTER * 1e9
+    def _on_answer(self, target: Worker, group: list[int], taken: bool) -> None:
+        self._unanswered -= 1
+        if taken:
+            for number in group:
+                self._taken[number] = True
+                self._sockets[number].close()
+        else:
+            self._refusers.add(target)
+        self._offer([] if taken else group)

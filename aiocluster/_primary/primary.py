@@ -13,11 +13,12 @@ from .._bus.bus import Bus
 from .._channel.scoreboard import Scoreboard
 from .._core import actions, events
 from .._core.supervisor import Supervisor
-from .._errors import ClusterError, Failure, ReloadError, StartError
+from .._errors import ClusterError, Failure, ReloadError, SettingsError, StartError
 from .._events import Event, Notice, ReloadFailed, ReloadFinished, ReloadStarted
 from .._log import log
 from .._os.listeners import Listeners
 from .._settings import Settings
+from .distribution import Distribution
 from .origin import Origin
 from .switchboard import Switchboard
 from .template import Template
@@ -37,6 +38,13 @@ class Primary:
         publish: Callable[[Event], None],
     ) -> None:
         self.listeners = Listeners(settings.addresses, settings.socket_mode)
+        if settings.policy == "sticky" and any(a.kind == "unix" for a in self.listeners.bound):
+            self.listeners.close()
+            self.listeners.remove_files()
+            raise SettingsError(
+                "The sticky policy goes by the client's address, and clients of a Unix socket "
+                "have none. Listen on TCP, or choose another policy."
+            )
         self.scoreboard = Scoreboard()
         self.supervisor = Supervisor(settings, workers)
         self.bus = bus
@@ -53,6 +61,9 @@ class Primary:
         self._timer: asyncio.TimerHandle | None = None
         self._tickets = count(1)
         self._answers: dict[int, asyncio.Future[Failure | None]] = {}
+        self.distribution = Distribution(
+            settings.policy, self.listeners.sockets, lambda: self.serving
+        )
         self.switchboard = Switchboard(
             settings, bus._end, lambda id: self.workers[id]._in_flight(), self._on_missed
         )
@@ -97,6 +108,8 @@ class Primary:
         try:
             while self._events:
                 event = self._events.popleft()
+                if isinstance(event, events.Stop | events.Abort):
+                    self.distribution.stop()
                 for action in self.supervisor.handle(event, self._loop.time()):
                     self._perform(action)
                 self._tidy_up(event)
@@ -159,6 +172,7 @@ class Primary:
                 self.notify(text, logging.INFO)
             case actions.Finish():
                 self.listeners.remove_files()
+                self.distribution.finish()
                 self.scoreboard.close()
                 self.finished.set()
             case _:
@@ -187,6 +201,7 @@ class Primary:
         return error
 
     def _tidy_up(self, event: events.Event) -> None:
+        self.distribution.on_change()
         if self.supervisor.stopping:
             self.listeners.close()  # New clients are refused, and do not wait in vain.
             self.switchboard.hub.jobs.stop()

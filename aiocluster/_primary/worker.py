@@ -8,21 +8,20 @@ import logging
 import os
 import signal
 import socket
-from collections import deque
 from collections.abc import Callable
 from io import FileIO
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._bus.bus import DEFAULT_TIMEOUT
 from .._channel import control, frames
-from .._channel.scoreboard import BEGUN, ENDED, Slot
+from .._channel.courier import Courier
+from .._channel.scoreboard import BEGUN, ENDED, SERVING, Slot
 from .._core import events
 from .._errors import ClusterError, Failure, WorkerGoneError
 from .._events import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted
 from .._log import log
 from .._os import processes
 from .._os.descriptors import private
-from .moves import Move
 
 if TYPE_CHECKING:
     from .primary import Primary
@@ -57,13 +56,13 @@ class Worker:
         self._has_served = self._killed = self._dead = False
         self._wants_removal = False
         self._quiet = asyncio.Event()  # It will begin no more requests on idle connections.
-        self._incoming: deque[Move] = deque()  # Batches that it has yet to answer for.
         with contextlib.ExitStack() as on_error:
             ends = [on_error.enter_context(private(end)) for end in control.pair()]
             ends += [on_error.enter_context(private(end)) for end in socket.socketpair()]
             self._slot = primary.scoreboard.claim()
             on_error.pop_all()
         self._channel = control.Channel(ends[0], self._on_frame, self._on_channel_end)
+        self._courier = Courier(self._channel)
         primary.switchboard.attach(id, ends[2])
         template.fork(frames.Fork(id, index, self._slot), [ends[1], ends[3]])
 
@@ -113,9 +112,7 @@ class Worker:
 
     def _in_flight(self) -> int:
         counters = self._counters()
-        ended = counters[
-            ENDED
-        ]  # First, so that a request between the two reads cannot count as -1.
+        ended = counters[ENDED]  # First, or a request between the two reads would count as -1.
         return counters[BEGUN] - ended
 
     def _ask_for_removal(self) -> asyncio.Future[Failure | None]:
@@ -155,6 +152,7 @@ class Worker:
 
     def _become(self, state: Literal["serving", "draining"]) -> None:
         self.state = state
+        self._counters()[SERVING] = self.pid if state == "serving" else 0
         self._primary.switchboard.hub.set_state(self.id, state)
 
     def _kill(self, reason: str) -> None:
@@ -199,15 +197,17 @@ class Worker:
             case frames.Draining():
                 self._quiet.set()
             case frames.Move():
-                Move(self._primary, self, frame, fds)
-            case frames.Moved(taken):
-                self._incoming.popleft().answered(taken=taken)
+                self._primary.distribution.move(self, frame, fds)
+            case frames.Taken(taken):
+                self._courier.on_answer(taken)
 
     def _on_channel_end(self) -> None:
         if self._pidfd is None:
             self._on_death()
 
     def _on_death(self) -> None:
+        if self.state == "exited":
+            return
         self._stop_watching()
         if self.pid and self._template.alive:
             self._loop.call_later(STATUS_PATIENCE, self._on_exit, None)
@@ -216,6 +216,8 @@ class Worker:
 
     def _stop_watching(self) -> None:
         self._dead = True
+        self._counters()[SERVING] = 0
+        self._primary.distribution.on_change()
         if self._pidfd is not None and not self._pidfd.closed:
             self._loop.remove_reader(self._pidfd.fileno())
             self._pidfd.close()
@@ -232,8 +234,7 @@ class Worker:
         self._primary.scoreboard.release(self._slot)
         self.state = "exited"
         self._quiet.set()
-        while self._incoming:  # Only now that its channel has been read to the end.
-            self._incoming.popleft().answered(taken=False)
+        self._courier.on_death()
         ending = processes.describe_exit(status)
         asked = self._reason is not None
         clean = asked and not self._killed and not status

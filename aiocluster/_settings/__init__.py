@@ -15,6 +15,7 @@ MAX_WORKERS = 1024
 _USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
 _NEEDS = {"keyfile": "certfile", "client_ca": "certfile", "client_cert": "client_ca"}
 _OFF = "off 0 false no none"
+_POLICY = choice("balanced", "shared", "round-robin", "sticky")
 _SURGE = unless("auto", integer(1, MAX_WORKERS))
 
 
@@ -39,7 +40,11 @@ class Settings:
         unless("auto", integer(1, MAX_WORKERS)),
         "How many workers to run. By default, one for each usable core.",
     )
-    policy: str = _setting("shared", choice("shared"), "How connections reach the workers.")
+    policy: str = _setting(
+        "balanced",
+        lambda value: _POLICY(str(value).strip().replace("_", "-").replace(" ", "-")),
+        "How connections reach the workers: balanced, shared, round-robin or sticky.",
+    )
     interface: str | None = _setting(
         None,
         unless("auto", choice("aiohttp", "asgi", "streams")),

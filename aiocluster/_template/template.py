@@ -155,7 +155,8 @@ class Template:
             self._settings,
             control_end,
             bus_end,
-            slot,
+            self._scoreboard,
+            order.slot,
             self._tls,
         )
         try:

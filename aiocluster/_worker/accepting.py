@@ -1,81 +1,80 @@
-"""Our own accept loop. uvloop's takes one connection a turn, and cannot pause."""
+"""A worker's hold on the listening sockets, under each policy."""
 
-import asyncio
-import errno
-import math
 import socket
+from time import monotonic_ns
 
-from .._engines.base import Engine, Socket
-from .._log import log
-from .._os.descriptors import descriptor_limit, private
-from .._os.listeners import BACKLOG
+from .._channel.scoreboard import ASIDE_UNTIL, CONNECTIONS, HEARTBEAT, SERVING, Scoreboard, Slot
+from .._core.sharing import HOLD, Sharer
+from .._engines.base import Engine
+from .._os.accepting import BATCH, RETRY_AFTER, Acceptor
+from .._os.descriptors import private
+from .._os.listeners import count_queued
+from .._os.processes import cpu_if_runnable
 
-BATCH = 16
-RETRY_AFTER = 0.1
-COMPLAIN_EVERY = 60.0
-
-# The flag keeps an app's socket.setdefaulttimeout() from making our calls wait.
-_STREAM = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_SWAMPED_FOR = 0.01
 
 
-class Acceptor:
-    def __init__(self, fds: list[int], engine: Engine) -> None:
-        self._listeners = [private(socket.socket(fileno=fd)) for fd in fds]
-        self._engine = engine
-        self._loop = asyncio.get_running_loop()
-        self._last_exhausted = -math.inf
-        for listener in self._listeners:
-            listener.setblocking(False)
-            if listener.family != socket.AF_UNIX:
-                # Wake us when the request is there too, or after a second of silence.
-                listener.setsockopt(
-                    socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.client_speaks_first
-                )
-        self._resume()
-
-    def close(self, *, take_queued: bool) -> None:
-        """At a stop, those in the kernel's queue have sent requests that no one else will read."""
-        self._pause()
-        listeners, self._listeners = self._listeners, []
-        for listener in listeners:
-            if take_queued:
-                self._accept(listener, int(listener.family), BACKLOG)
-            listener.close()
-
-    def _resume(self) -> None:
-        for listener in self._listeners:
-            self._loop.add_reader(
-                listener.fileno(), self._accept, listener, int(listener.family), BATCH
+def start_accepting(
+    fds: list[int], engine: Engine, policy: str, scoreboard: Scoreboard, slot: int
+) -> Acceptor:
+    listeners = [private(socket.socket(fileno=fd)) for fd in fds]
+    for listener in listeners:
+        listener.setblocking(False)
+        if listener.family != socket.AF_UNIX:
+            # Wake us when the request is there too, or after a second of silence.
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.client_speaks_first
             )
+    acceptor = Acceptor(listeners, engine.adopt)
+    if policy == "balanced":
+        acceptor = Balanced(listeners, engine, scoreboard, slot)
+    # Or else the primary accepts. If it dies, we still take what it left in the queue.
+    if policy in ("balanced", "shared"):
+        acceptor.resume()
+    return acceptor
 
-    def _pause(self) -> None:
-        for listener in self._listeners:
-            self._loop.remove_reader(listener.fileno())
 
-    def _accept(self, listener: socket.socket, family: int, most: int) -> None:
-        for _ in range(most):
-            try:
-                # accept() wraps this in Python that takes longer than the system call.
-                fd, peer = listener._accept()  # type: ignore[attr-defined]
-            except BlockingIOError:
+class Balanced(Acceptor):
+    def __init__(
+        self, listeners: list[socket.socket], engine: Engine, scoreboard: Scoreboard, slot: int
+    ) -> None:
+        super().__init__(listeners, engine.adopt)
+        self._scoreboard = scoreboard
+        self._slot: Slot = scoreboard[slot]
+        self._sharer = Sharer(cpu_if_runnable)
+        self._had = 0  # Connections, when its last turn began.
+
+    def resume(self) -> None:
+        if not any(map(count_queued, self._listeners)):
+            self._sharer.relieve()
+        super().resume()
+
+    def _on_readable(self, listener: socket.socket, family: int) -> None:
+        slot, now = self._slot, monotonic_ns()
+        slot[HEARTBEAT] = now
+        me, mine = slot[SERVING], slot[CONNECTIONS]
+        # Before the queue is counted, so that no connection is counted both there and here.
+        rows = self._scoreboard.rows(SERVING, CONNECTIONS, HEARTBEAT, ASIDE_UNTIL)
+        peers = [row[:3] for row in rows if row[0] and row[0] != me and row[3] < now]
+        allowed = BATCH + 1
+        if peers:
+            if not (queued := count_queued(listener)):
+                self._sharer.relieve()
                 return
-            except OSError as error:
-                if error.errno in _EXHAUSTED:
-                    self._wait_for_room(error)
-                    return
-                continue  # The network's error on that one connection.
-            self._engine.adopt(Socket(family, _STREAM, 0, fd), peer)
+            allowed = self._sharer.allowance(mine, peers, queued, now / 1e9)  # type: ignore[arg-type]
+        if not allowed:
+            self.pause(HOLD)
+            return
+        more = self._accept(listener, family, min(allowed, BATCH)) and allowed > BATCH
+        # Its connections end as fast as it takes them, and more are waiting. That is work to
+        # share, even with a peer that holds many idle ones.
+        if more and mine < self._had + BATCH // 2:
+            self._stand_aside(_SWAMPED_FOR)
+        self._had = mine
 
-    def _wait_for_room(self, error: OSError) -> None:
-        """The listener stays readable, so not pausing would spin. Clients wait in its queue."""
-        self._pause()
-        self._loop.call_later(RETRY_AFTER, self._resume)
-        if self._loop.time() - self._last_exhausted > COMPLAIN_EVERY:
-            log.warning(
-                "Cannot accept connections for now: %s (the limit is %d descriptors). "
-                "Raise the hard limit, with ulimit -n or LimitNOFILE.",
-                error.strerror,
-                descriptor_limit(),
-            )
-        self._last_exhausted = self._loop.time()
+    def _wait_for_room(self) -> None:
+        self._stand_aside(2 * RETRY_AFTER)
+        super()._wait_for_room()
+
+    def _stand_aside(self, seconds: float) -> None:
+        self._slot[ASIDE_UNTIL] = monotonic_ns() + int(seconds * 1e9)

@@ -10,6 +10,7 @@ from .._log import count, log
 STEP = 0.01
 IDLE_GRACE = 0.25  # For a request that is already on its way over an idle connection.
 WEBSOCKET_SPREAD = 3.0  # So that their clients do not all reconnect at once.
+DEAF_AFTER = 5.0
 REPORT_AFTER = 1.0
 
 GOING_AWAY = 1001
@@ -32,7 +33,7 @@ class Drain:
         self._timeout = math.inf
         self._stopping = False
         self._idle_close_at = math.inf
-        self._told: set[Connection] = set()
+        self._told: dict[Connection, float] = {}  # When each WebSocket was closed.
         self._ended: set[Connection] = set()
         self._last_websocket_at: float | None = None
 
@@ -75,7 +76,11 @@ class Drain:
         if elapsed >= linger:
             for connection in host.connections - self._ended:
                 # A WebSocket's handler that is still here has not noticed that it is closed.
-                deaf = connection in self._told and connection.activity is Activity.WEBSOCKET
+                told_for = elapsed - self._told.get(connection, math.inf)
+                deaf = (
+                    told_for >= min(linger, DEAF_AFTER)
+                    and connection.activity is Activity.WEBSOCKET
+                )
                 if deaf or connection.activity in (Activity.EVENT_STREAM, Activity.STREAM):
                     self._ended.add(connection)
                     connection.end_stream()
@@ -89,7 +94,7 @@ class Drain:
             self._last_websocket_at = elapsed + spread
         steps_left = max((self._last_websocket_at - elapsed) / max(STEP, elapsed / 10), 1)
         for connection in waiting[: math.ceil(len(waiting) / steps_left)]:
-            self._told.add(connection)
+            self._told[connection] = elapsed
             connection.close_websocket(GOING_AWAY if self._stopping else SERVICE_RESTART)
 
     async def _cancel_the_rest(self) -> None:

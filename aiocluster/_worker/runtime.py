@@ -14,14 +14,15 @@ from .._bus.link import Link
 from .._bus.worker import end
 from .._channel import frames
 from .._channel.control import Channel
-from .._channel.scoreboard import DRAINING, Slot
+from .._channel.scoreboard import DRAINING, Scoreboard
 from .._engines.base import Activity, Engine, Host
 from .._errors import Failure, WorkerGoneError
 from .._log import configure_logging, log
+from .._os.accepting import Acceptor
 from .._os.descriptors import private_source
 from .._settings import Settings
 from . import current, hooks, jobs, kinds, moving, offloading
-from .accepting import Acceptor
+from .accepting import start_accepting
 from .draining import Drain
 from .recycling import watch_limits
 
@@ -39,7 +40,8 @@ class Birth:
     settings: Settings
     control: socket.socket
     bus: socket.socket
-    slot: Slot
+    scoreboard: Scoreboard
+    slot: int
     tls: ssl.SSLContext | None
 
 
@@ -54,14 +56,14 @@ class Runtime:
     def __init__(self, birth: Birth) -> None:
         self._birth = birth
         self._settings = birth.settings
-        self._host = Host(birth.settings, birth.slot, birth.tls)
+        self._host = Host(birth.settings, birth.scoreboard[birth.slot], birth.tls)
         self._host.work = end.inbox.work
         self._loop = self._host.loop
         self._channel = Channel(birth.control, self._on_frame, self._on_primary_gone)
         self._me = current.current = current.CurrentWorker(
             birth.id, birth.index, birth.generation, self._channel.send
         )
-        self._mover = moving.Mover(self._channel)
+        self._mover = moving.Mover(self._channel, self._host)
         self._starting = asyncio.current_task()
         self._engine: Engine | None = None
         self._acceptor: Acceptor | None = None
@@ -72,7 +74,7 @@ class Runtime:
         end.connect(birth.id, self._link, self._loop)
         end.shares_broadcasts = bool(self._settings.redis)
         offloading.run = offloading.Pool(self._settings.offload_workers).run
-        private_source(lambda: [connection.sock for connection in self._host.connections])
+        private_source(self._host, lambda host: [each.sock for each in host.connections])
 
     async def run(self, app: App) -> int:
         """Returns the exit code."""
@@ -165,17 +167,24 @@ class Runtime:
                 os._exit(1)
             case frames.Serve():
                 if fds and self._engine is not None:
-                    self._acceptor = Acceptor(fds, self._engine)
+                    birth, policy = self._birth, self._settings.policy
+                    self._acceptor = start_accepting(
+                        fds, self._engine, policy, birth.scoreboard, birth.slot
+                    )
                 watch_limits(self._host, self._channel.send)
                 self._start_singletons()
             case frames.RunOnce(run) if not self._may_run_once.done():
                 self._may_run_once.set_result(run)
             case frames.Reindex(index):
                 self._me.index = index
-            case frames.Move() if self._engine is not None:
+            case frames.Deal() | frames.Move() if self._engine and self._acceptor:
+                if fds is None:
+                    self._acceptor.complain_of_no_room()
                 moving.take(frame, fds, self._channel, self._engine)
             case frames.Moved(taken):
-                self._mover.on_answer(taken=taken)
+                self._mover.on_answer(taken)
+            case frames.Shed(count) if self._drain is None:
+                self._mover.shed(count)
             case frames.Drain(timeout, stopping):
                 self._begin_drain(timeout, stopping=stopping)
 
@@ -195,7 +204,7 @@ class Runtime:
                 end.inbox.add_work(singleton).cancel()
             if self._acceptor is not None:
                 self._acceptor.close(take_queued=stopping)
-            self._birth.slot[DRAINING] = 1
+            self._host.slot[DRAINING] = 1
             self._me.draining.set()
             if self._starting is not None:
                 self._starting.cancel()

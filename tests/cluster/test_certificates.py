@@ -8,6 +8,7 @@ import pytest
 from aiocluster import ReloadError, SettingsError, serve
 from support.certificates import TRUSTING, write_certificate
 from support.client import connect
+from support.program import POLICIES
 from support.release import write_release
 from support.traffic import Traffic
 
@@ -17,10 +18,14 @@ async def name_served(cluster):
         return dict(client.writer.get_extra_info("peercert")["subject"][-1])["commonName"]
 
 
-@pytest.mark.parametrize("name", ["handler", "asgi"])
-async def test_renewal_under_load_and_a_key_that_does_not_match(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "policy"), list(zip(["handler", "asgi"] * 2, POLICIES, strict=True))
+)
+async def test_renewal_under_load_and_a_key_that_does_not_match(tmp_path, name, policy):
     app = write_release(tmp_path, 1, name=name)
-    async with serve(app, port=0, workers=2, **write_certificate(tmp_path)) as cluster:
+    async with serve(
+        app, port=0, workers=2, policy=policy, **write_certificate(tmp_path)
+    ) as cluster:
         assert cluster.url.startswith("https://")
         clients = {"busy": 4, "paced": 4, "short": 2, "uploads": 2}
         async with Traffic(cluster.port, ssl=TRUSTING, **clients) as traffic:

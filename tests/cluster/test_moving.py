@@ -9,8 +9,8 @@ import signal
 import pytest
 
 from aiocluster import WorkerExited, WorkerReady, serve
+from aiocluster._channel.courier import Courier
 from aiocluster._os.descriptors import raise_descriptor_limit
-from aiocluster._primary.moves import Move
 from support.client import connect, open_many, request
 from support.processes import descriptor_count, gone, until
 from support.program import AS_ORDINARY_USER, RUN
@@ -67,15 +67,15 @@ async def test_request_that_races_the_move_is_answered_once(tmp_path, name):
 async def test_receiver_that_stalls_keeps_them_and_one_that_dies_does_not(
     tmp_path, monkeypatch, fate, name
 ):
-    choose, paused = Move._choose, []
+    offer, paused = Courier.offer, []
 
-    def choose_and_pause(move):
-        if (target := choose(move)) and not paused:
-            paused.append(target)
-            os.kill(target.pid, signal.SIGSTOP)
-        return target
+    def pause_and_offer(courier, *arguments):
+        if not paused:
+            paused.extend(w for w in cluster.workers.values() if w._courier is courier)
+            os.kill(paused[0].pid, signal.SIGSTOP)
+        offer(courier, *arguments)
 
-    monkeypatch.setattr(Move, "_choose", choose_and_pause)
+    monkeypatch.setattr(Courier, "offer", pause_and_offer)
     async with serve(write_release(tmp_path, 1, name=name), port=0, workers=1) as cluster:
         async with contextlib.AsyncExitStack() as stack:
             clients = await open_many(stack, cluster.port, 20)

@@ -16,7 +16,7 @@ from aiocluster import Notice, ReloadError, ReloadFailed, ReloadFinished, Reload
 from aiocluster._os import memory
 from support.client import connect, fetch, request
 from support.processes import until
-from support.program import RUN
+from support.program import POLICIES, RUN
 from support.release import BROKEN, version_of, write_release
 from support.traffic import Traffic
 
@@ -27,9 +27,12 @@ def generations(cluster):
     return sorted((worker.index, worker.generation) for worker in cluster.workers.values())
 
 
-@pytest.mark.parametrize("name", ["handler", "asgi"])
-async def test_thirty_reloads_lose_and_close_nothing(tmp_path, name):
-    async with serve(write_release(tmp_path, 1, name=name), port=0, workers=2) as cluster:
+@pytest.mark.parametrize(
+    ("name", "policy"), [("asgi", "balanced"), *(("handler", policy) for policy in POLICIES)]
+)
+async def test_thirty_reloads_lose_and_close_nothing(tmp_path, name, policy):
+    app = write_release(tmp_path, 1, name=name)
+    async with serve(app, port=0, workers=2, policy=policy) as cluster:
         async with Traffic(cluster.port, **MIXED) as traffic, connect(cluster.port) as watcher:
             for version in range(2, 32):
                 write_release(tmp_path, version)

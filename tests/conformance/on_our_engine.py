@@ -16,8 +16,8 @@ from aiocluster._channel.scoreboard import new_slot
 from aiocluster._engines.aiohttp.engine import AiohttpEngine, Options
 from aiocluster._engines.base import Host
 from aiocluster._engines.wire import Loop
+from aiocluster._os.accepting import Acceptor
 from aiocluster._settings import Settings
-from aiocluster._worker.accepting import Acceptor
 from aiocluster._worker.draining import Drain
 
 REASONS = tomllib.loads(Path(__file__).with_name("not_applicable.toml").read_text())
@@ -47,7 +47,9 @@ class OurServer:
         sock.listen()
         sock.setblocking(False)
         self.stack.enter_context(sock)
-        self.stack.callback(Acceptor([os.dup(sock.fileno())], self.engine).close, take_queued=False)
+        acceptor = Acceptor([sock.dup()], self.engine.adopt)
+        acceptor.resume()
+        self.stack.callback(acceptor.close, take_queued=False)
 
     async def drain(self):
         await self.engine.announce_drain()

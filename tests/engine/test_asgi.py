@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from aiocluster import StartError
+from aiocluster._engines import http
 from aiocluster._engines.asgi import exchange, websocket
 from support.client import request
 from support.processes import until
@@ -395,4 +396,47 @@ async def test_pings_from_a_client_that_does_not_read_are_bounded(serve, echo):
     client.writer.transport.pause_reading()
     client.send(frame(0x89, b"x" * 125) * 20_000)
     await client.writer.drain()
-    assert connection.transport.get_write_buffer_size() < 1000
+    assert connection.transport.get_write_buffer_size() < 20_000
+
+
+async def test_ping_is_answered_behind_a_large_message(serve):
+    large = {"type": "websocket.send", "bytes": bytes(5_000_000)}
+    server = await serve(sending({"type": "websocket.accept"}, large))
+    client, connection = await server.pair(request(headers=UPGRADE))
+    client.writer.transport.pause_reading()
+    await until(lambda: connection.writing_paused)
+    client.send(frame(0x89, b"hi"))
+    await until(lambda: connection.exchange._queued_pongs)
+    client.writer.transport.resume_reading()
+    assert (await client.rest())[-8:-4] == b"\x8a\x02hi"
+
+
+async def test_slow_client_that_still_pings_gets_the_messages_before_a_close(serve, monkeypatch):
+    monkeypatch.setattr(http, "WEBSOCKET_CLOSE_TIMEOUT", 0)
+    message = {"type": "websocket.send", "bytes": bytes(60_000)}
+    server = await serve(sending({"type": "websocket.accept"}, *[message] * 2), header_timeout=0.1)
+    client, connection = await server.pair(request(headers=UPGRADE))
+    client.writer.transport.pause_reading()
+    await until(lambda: connection._delivery or not connection.transport)
+    client.send(frame(0x89, b""))
+    client.writer.transport.resume_reading()
+    assert (await client.rest()).endswith(b"\x88\x02\x03\xe8")
+
+
+async def test_messages_that_were_held_outlive_their_connection(serve):
+    read, events = asyncio.Event(), []
+
+    async def app(scope, receive, send):
+        assert scope["type"] == "websocket"
+        await send({"type": "websocket.accept"})
+        await read.wait()
+        events.extend([await receive() for _ in range(5002)])
+
+    client, connection = await (await serve(app)).pair(request(headers=UPGRADE))
+    await client.head()
+    client.send(frame(0x82, b"x") * 5000 + frame(0x88, b"\x03\xe8"))
+    await until(lambda: connection.body_paused)
+    connection.transport.abort()
+    await until(lambda: connection.transport is None)
+    read.set()
+    assert [event.get("code") for event in await until(lambda: events)] == [None] * 5001 + [1000]

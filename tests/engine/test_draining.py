@@ -9,10 +9,11 @@ import pytest
 from aiohttp import web
 
 from aiocluster._channel.scoreboard import BEGUN
+from aiocluster._os.listeners import count_queued
 from support.as_asgi import as_asgi
 from support.certificates import TRUSTING
 from support.client import fetch, request
-from support.processes import queued, until
+from support.processes import until
 
 
 async def asgi_app(scope, receive, send):
@@ -102,9 +103,9 @@ async def test_pipelined_requests_have_begun_too(serve):
 
 async def test_stop_serves_what_is_in_the_kernels_queue(serve):
     server = await serve()
-    server.acceptor._pause()
+    server.acceptor.pause()
     answers = [asyncio.create_task(fetch(server.port, ssl=server.ssl)) for _ in range(20)]
-    await until(lambda: queued(server.acceptor._listeners[0]) == 20)
+    await until(lambda: count_queued(server.acceptor._listeners[0]) == 20)
     drain = server.drain()
     assert [(await answer).body for answer in answers] == [b"done"] * 20
     await drain
@@ -160,3 +161,21 @@ async def test_websockets_are_told_why(serve, caplog, stopping, code, style):
         assert await asyncio.gather(*map(close_code, websockets)) == [code] * 10
         await drain
     assert not caplog.text
+
+
+async def test_websocket_that_is_closed_late_has_time_to_clean_up(start):
+    cleaned = []
+
+    async def app(scope, receive, send):
+        await asgi_app(scope, receive, send)
+        await asyncio.sleep(0.05)
+        cleaned.append(scope["type"])
+
+    server = await start(app, asgi=True, linger_timeout=0.5)
+    await server.pair(request("/?0.8"))
+    async with aiohttp.ClientSession(server.url) as session:
+        websocket = await session.ws_connect("/socket", ssl=TRUSTING)
+        drain = server.drain()
+        await websocket.receive()
+        await drain
+    assert "websocket" in cleaned

@@ -265,14 +265,7 @@ async def test_slow_reader_that_makes_progress_is_kept(start):
     server = await start(handler, body_timeout=0.3)
 
     def read_slowly():
-        sock = socket.socket()
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        with (
-            server.ssl.wrap_socket(sock, server_hostname="127.0.0.1")
-            if server.ssl
-            else sock as sock
-        ):
-            sock.connect(("127.0.0.1", server.port))
+        with server.connect_blocking(4096) as sock:
             sock.sendall(request(f"/bytes?{32 * MB}"))
             for _ in range(50):
                 assert sock.recv(8192)

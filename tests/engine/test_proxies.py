@@ -1,6 +1,7 @@
 import pytest
 from aiohttp import web
 
+from aiocluster._engines.proxies import Proxies
 from aiocluster._settings import read_settings
 
 
@@ -50,3 +51,10 @@ async def test_unix_peer_is_trusted_without_trusting_everyone(start, monkeypatch
     headers = ["X-Forwarded-For: 192.0.2.1"]
     assert (await (await server.pair())[0].ask(headers=headers)).body == b"192.0.2.1 http"
     assert (await (await server.connect()).ask(headers=headers)).body == b"127.0.0.1 http"
+
+
+def test_remedy_for_an_ipv4_proxy_works_on_a_listener_for_both(caplog):
+    question = ("::ffff:10.0.0.1", 1, 0, 0), "1.2.3.4", ""
+    assert Proxies([]).resolve(*question) == (None, None)
+    assert "trusted_proxies=10.0.0.1." in caplog.text
+    assert Proxies(["10.0.0.1"]).resolve(*question) == ("1.2.3.4", None)

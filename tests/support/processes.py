@@ -1,8 +1,6 @@
 import asyncio
 import contextlib
 import os
-import socket
-import struct
 from pathlib import Path
 
 
@@ -27,11 +25,6 @@ def descendants(pid):
 
 def descriptor_count(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
-
-
-def queued(listener):
-    """Connections in the kernel's queue. For a listener, that is TCP_INFO's `unacked`."""
-    return struct.unpack_from("I", listener.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 32), 24)[0]
 
 
 def cpu_seconds(pid):

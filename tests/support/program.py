@@ -18,6 +18,7 @@ AS_ORDINARY_USER = (
     *(f"{_NOBODY} {_CAN_READ}".split() if os.geteuid() == 0 else ()),
     sys.executable,
 )
+POLICIES = ("balanced", "shared", "round-robin", "sticky")
 SAMPLE = f"{APPS}/sample.py"
 
 

@@ -10,7 +10,7 @@ from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.web_protocol import PayloadAccessError, RequestPayloadError
 
 from ..base import Activity, Socket
-from ..http import CLOSE_TIMEOUT
+from ..http import WEBSOCKET_CLOSE_TIMEOUT
 from .plain import serialize
 from .protocol import AiohttpProtocol
 from .request import InvitingReader, Request, Writer
@@ -218,7 +218,7 @@ class AiohttpConnection(AiohttpProtocol):
             websocket._close_code = code
             self._goodbye = self.host.loop.create_task(websocket._writer.close(code))
             self._goodbye.add_done_callback(lambda task: task.cancelled() or task.exception())
-            self._time_left = CLOSE_TIMEOUT
+            self._time_left = WEBSOCKET_CLOSE_TIMEOUT
 
     def end_stream(self) -> None:
         self._ending_stream = self.activity is Activity.EVENT_STREAM

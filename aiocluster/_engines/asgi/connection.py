@@ -16,6 +16,7 @@ from ..framing import Data, Refusal, body_length
 from ..http import MAX_HEAD_BYTES, MAX_HEADERS, MAX_LINE_BYTES, HttpConnection
 from . import tls
 from .exchange import Event, Exchange
+from .websocket import WebSocket
 
 if TYPE_CHECKING:
     from .engine import AsgiEngine
@@ -166,8 +167,6 @@ class AsgiConnection(HttpConnection):
             and scope["method"] == "GET"
             and not length
         ):
-            from .websocket import WebSocket
-
             self.exchange = WebSocket(self, scope)
         return length
 

@@ -32,6 +32,9 @@ PING_EVERY = 20.0  # A client that has sent nothing by the next ping is dropped.
 # A frame's first byte.
 _WHOLE = _WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _PONG = 0x8A
+_MAX_QUEUED_PONGS = (
+    100  # Between two pings of ours. For a client that is not reading, they pile up.
+)
 _EXTENSIONS = enable_server_permessage_deflate(None)
 _QUIET = logging.Logger(__name__, logging.CRITICAL)  # A client's faults are not ours to log.
 _OPEN, _TEXT, _BINARY, _CONTINUATION = State.OPEN, Opcode.TEXT, Opcode.BINARY, Opcode.CONT
@@ -50,6 +53,7 @@ class WebSocket(Exchange):
         "_inbox",
         "_pinger",
         "_protocol",
+        "_queued_pongs",
         "_unparsed",
     )
 
@@ -82,6 +86,7 @@ class WebSocket(Exchange):
         self._fragments: tuple[Opcode, bytearray] | None = None
         self._farewell: Event | None = None
         self._accepted = False
+        self._queued_pongs = 0
         self._heard = True
         self._pinger: asyncio.TimerHandle | None = None
 
@@ -101,7 +106,7 @@ class WebSocket(Exchange):
     def _parse(self, data: Data) -> int:
         """Frame by frame, since a little compressed input can be a lot. Returns where it ended."""
         at, size = 0, len(data)
-        while at < size and self._unread <= MAX_UNREAD_BYTES and not self.gone:
+        while at < size and self._unread <= MAX_UNREAD_BYTES and self._farewell is None:
             if not self._frame_left:
                 if size - at < 2:
                     break
@@ -127,7 +132,7 @@ class WebSocket(Exchange):
         if full != self._connection.body_paused and not self.done:
             self._set_paused(full)
         self._wake()
-        return size if self.gone else at
+        return at if self._farewell is None else size
 
     def _feed_protocol(self, data: Data) -> None:
         self._protocol.receive_data(data)
@@ -167,9 +172,12 @@ class WebSocket(Exchange):
 
     async def receive(self) -> Event:
         while not self._inbox:
-            if self._farewell is not None:
-                return self._farewell
-            await self._wait()
+            if not self.gone:
+                await self._wait()
+                continue
+            self._parse_held()  # What it sent before it left.
+            if not self._inbox:
+                return self._farewell or _farewell(CloseCode.ABNORMAL_CLOSURE, "")
         event, size = self._inbox.popleft()
         self._unread -= size
         if self._connection.body_paused and self._unread <= MAX_UNREAD_BYTES // 2:
@@ -177,14 +185,13 @@ class WebSocket(Exchange):
         return event
 
     def client_left(self) -> None:
-        self._end_with(CloseCode.ABNORMAL_CLOSURE, "")
-
-    def _end_with(self, code: int, reason: str) -> None:
-        farewell = {"type": "websocket.disconnect", "code": int(code), "reason": reason}
-        self._farewell = self._farewell or farewell
         if self._pinger is not None:
             self._pinger.cancel()
         super().client_left()
+
+    def _end_with(self, code: int, reason: str) -> None:
+        self._farewell = self._farewell or _farewell(code, reason)
+        self.client_left()
 
     # To the client
 
@@ -245,7 +252,7 @@ class WebSocket(Exchange):
         if not (self._heard or self._connection.body_paused):
             self.say_goodbye(CloseCode.INTERNAL_ERROR, "no answer to a ping")
             return
-        self._heard = False
+        self._heard, self._queued_pongs = False, 0
         self._protocol.send_ping(b"")
         self._transmit()
         self._pinger = self._connection.host.loop.call_later(PING_EVERY, self._ping)
@@ -261,8 +268,12 @@ class WebSocket(Exchange):
         for data in self._protocol.data_to_send():
             if not data:
                 self._connection.close()
-            elif not (data[0] == _PONG and self._connection.writing_paused):
-                self._write(data)  # Pongs for a client that is not reading would pile up.
+                continue
+            if data[0] == _PONG and self._connection.writing_paused:
+                self._queued_pongs += 1
+                if self._queued_pongs > _MAX_QUEUED_PONGS:
+                    continue
+            self._write(data)
 
     def app_ended(self, error: BaseException | None) -> None:
         if not self._accepted:
@@ -271,3 +282,7 @@ class WebSocket(Exchange):
         self._log_unless_expected(error)
         self.say_goodbye(CloseCode.INTERNAL_ERROR if error else CloseCode.NORMAL_CLOSURE)
         self._leave().finish(False)
+
+
+def _farewell(code: int, reason: str) -> Event:
+    return {"type": "websocket.disconnect", "code": int(code), "reason": reason}

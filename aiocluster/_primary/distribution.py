@@ -1,0 +1,110 @@
+"""The primary's part in each policy: dealing, evening out, and where a moved connection goes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Set
+from functools import partial
+from typing import TYPE_CHECKING
+
+from .._channel import frames
+from .._channel.scoreboard import BUSY, CONNECTIONS, HEARTBEAT
+from .._core.dealing import sticky_index
+from .._core.evening import LOOK_EVERY, Evener
+from .dealer import Dealer
+from .moves import Move
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+STUCK_AFTER = 1.5  # Three missed heartbeats. What is offered cannot be taken back.
+
+
+class Distribution:
+    def __init__(
+        self, policy: str, listeners: list[socket.socket], serving: Callable[[], list[Worker]]
+    ) -> None:
+        self.moved = 0
+        self.dealer: Dealer | None = None
+        self._sticky = policy == "sticky"
+        self._serving = serving
+        self._loop = asyncio.get_running_loop()
+        self._evener = Evener()
+        self._to_gain: dict[int, int] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        if policy in ("round-robin", "sticky"):
+            self.dealer = Dealer(listeners, sticky=self._sticky)
+        elif policy == "balanced" and listeners:
+            self._even_out()
+
+    def on_change(self) -> None:
+        """Of who is serving, or of an index."""
+        if self.dealer is not None:
+            self.dealer.seat({w.id: (w.index, w._courier) for w in self._serving() if not w._dead})
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.dealer is not None:
+            self.dealer.stop()
+
+    def finish(self) -> None:
+        if self.dealer is not None:
+            self.dealer.drop_the_rest()
+
+    def move(self, source: Worker, frame: frames.Move, fds: list[int] | None) -> None:
+        def answer(taken: list[bool]) -> None:
+            self.moved += sum(taken)
+            source._channel.send(frames.Moved(taken))
+
+        Move(frame, fds, partial(self._route, source), answer)
+
+    def _even_out(self) -> None:
+        self._timer = self._loop.call_later(LOOK_EVERY, self._even_out)
+        workers = {worker.id: worker for worker in self._responsive()}
+        loads = {id: worker._counters()[BUSY] for id, worker in workers.items()}
+        if changes := self._evener.plan(loads, self._loop.time()):
+            self._to_gain = changes
+            for id, change in changes.items():
+                if change < 0:
+                    workers[id]._channel.send(frames.Shed(-change))
+
+    def _responsive(self) -> list[Worker]:
+        since = time.monotonic_ns() - STUCK_AFTER * 1e9
+        return [w for w in self._serving() if not w._dead and w._counters()[HEARTBEAT] > since]
+
+    def _route(
+        self, source: Worker, sockets: list[socket.socket], refusers: Set[Worker]
+    ) -> list[Worker | None]:
+        willing = {w.index: w for w in self._responsive() if w not in refusers and w is not source}
+        if not willing:
+            return [None] * len(sockets)
+        if self._sticky:  # Better to stay where it is for now than to meet a stranger.
+            indexes = {worker.index for worker in self._serving()}
+            homes = (sticky_index(_address(sock), max(indexes) + 1, indexes) for sock in sockets)
+            return [None if home is None else willing.get(home) for home in homes]
+        if source.state == "serving":
+            return [self._next_to_gain(list(willing.values())) for _ in sockets]
+        if successor := willing.get(source.index):  # That keeps the load as even as it was.
+            return [successor] * len(sockets)
+        loads = {worker: worker._counters()[CONNECTIONS] for worker in willing.values()}
+        targets: list[Worker | None] = []
+        for _ in sockets:
+            targets.append(least := min(loads, key=loads.__getitem__))
+            loads[least] += 1
+        return targets
+
+    def _next_to_gain(self, willing: list[Worker]) -> Worker | None:
+        worker = next((w for w in willing if self._to_gain.get(w.id, 0) > 0), None)
+        if worker is not None:
+            self._to_gain[worker.id] -= 1
+        return worker
+
+
+def _address(sock: socket.socket) -> str:
+    with contextlib.suppress(OSError):  # Its client has left.
+        return str(sock.getpeername()[0])
+    return ""
