@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format conformance bench drill bench-bus
+.PHONY: run test lint format conformance bench drill bench-bus bench-policies
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -31,6 +31,9 @@ drill: $(VENV)/.bench  ## What clients notice of reloads, here and on the peers
 
 bench-bus: $(VENV)/.bench  ## The bus and state; Node and Redis too if they are installed
 	$(BIN)/python -m benchmarks.bus $(ARGS)
+
+bench-policies: $(VENV)/.bench  ## How evenly load is spread; redraws docs/policies.svg
+	$(BIN)/python -m benchmarks.policies $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

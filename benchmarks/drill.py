@@ -17,7 +17,7 @@ import uvloop
 import aiocluster
 from tests.support.client import open_many
 from tests.support.processes import gone, until
-from tests.support.program import AS_ORDINARY_USER, RUN, Program
+from tests.support.program import AS_ORDINARY_USER, POLICIES, RUN, Program
 from tests.support.release import BROKEN, version_of, write_release
 from tests.support.traffic import Traffic
 
@@ -76,8 +76,13 @@ async def peers(directory: Path, rounds: int) -> None:
 
 async def hundred(directory: Path, rounds: int) -> None:
     """100 reloads under busy, paced, idle, short, uploading and pipelining clients."""
+    for policy in POLICIES:
+        await _hundred_under(policy, directory)
+
+
+async def _hundred_under(policy: str, directory: Path) -> None:
     ready_at = {}
-    cluster = aiocluster.serve(write_release(directory, 0), port=0, workers=2)
+    cluster = aiocluster.serve(write_release(directory, 0), port=0, workers=2, policy=policy)
     async with cluster, Traffic(cluster.port, **MIXED) as traffic:
         for version in range(1, 101):
             write_release(directory, version)
@@ -86,7 +91,8 @@ async def hundred(directory: Path, rounds: int) -> None:
                 await anext(ready)
                 ready_at[version] = time.monotonic()
             await reload
-    print(f"  {traffic.answered:,} answered, {len(traffic.lost)} lost, {traffic.closed} closed")
+    lost = f"{len(traffic.lost)} lost, {traffic.closed} closed"
+    print(f"  {policy}: {traffic.answered:,} answered, {lost}")
     # Zero if the old code answered nothing that was begun after the new workers were ready.
     delays = [max(traffic.last_sent[str(v - 1)] - at, 0) * 1000 for v, at in ready_at.items()]
     print(f"  from ready to the last request that reached old code: {spread(delays, '.1f')} ms")

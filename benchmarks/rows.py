@@ -28,6 +28,10 @@ def asgi_servers(module: str, granian_flags: str = "--no-ws", **how) -> list[Ser
     ]
 
 
+def policies(*names: str, app: str = "asgi_app:asgi") -> list[Server]:
+    return [aiocluster(app, name, f"--policy {name}", **BOTH_CORES) for name in names]
+
+
 BODIES = asgi_servers("bodies_app")
 ECHOES = asgi_servers("bodies_app", "--ws")
 EIGHT = {"workers": 8, "pinned": False}
@@ -104,6 +108,22 @@ ROWS = {
             aiocluster("fastapi_app:asgi", **EIGHT),
             gunicorn("fastapi_app:asgi", "--preload", "asgi --asgi-loop uvloop", **EIGHT),
         ],
+    ),
+    "balanced": Row("Two workers, keep-alive", Throughput(), policies("balanced", "shared")),
+    "balanced-connect": Row(
+        "Two workers, a new connection for each request",
+        Throughput(keep_alive=False),
+        policies("balanced", "shared"),
+    ),
+    "balanced-unannounced": Row(
+        "The same, from clients that do not say that they will close",
+        Throughput("/last"),
+        policies("balanced", "shared", app="policy_app:asgi"),
+    ),
+    "round-robin": Row(
+        "A new connection for each request, accepted by the primary",
+        Throughput(keep_alive=False),
+        [aiocluster("asgi_app:asgi", "round-robin", "--policy round-robin"), node()],
     ),
     "recovery": Row(
         "From SIGKILL of both workers to the next answer",

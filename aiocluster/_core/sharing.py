@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 HOLD = 0.001  # How long a worker that is ahead stays away from the listeners.
 PATIENCE = 0.008  # How much of its own time a peer that is behind gets, to come for its share.
+MEMORY = 10.0  # For this long after it has missed a turn, it gets only HOLD.
 MAX_WAIT = 0.25  # For a peer that the kernel gives no time at all.
 
 # Its pid, its connections, and a number that changes whenever its loop moves.
@@ -40,6 +41,7 @@ class Sharer:
         self._cpu_if_runnable = cpu_if_runnable
         self._watched: dict[int, _Watch] = {}
         self._missed: dict[int, int] = {}  # Each one's beat when it missed its turn.
+        self._suspect_until: dict[int, float] = {}
 
     def allowance(self, mine: int, peers: list[Peer], queued: int, now: float) -> int:
         """With 0, hold back and ask again."""
@@ -52,6 +54,8 @@ class Sharer:
         for pid, load, beat in peers:
             if load < mine and self._has_missed_its_turn(pid, beat, now):
                 missed[pid] = beat
+                lately = {p: until for p, until in self._suspect_until.items() if until > now}
+                self._suspect_until = lately | {pid: now + MEMORY}
         return share(mine, [load for pid, load, _ in peers if pid not in missed], queued)
 
     def relieve(self) -> None:
@@ -68,4 +72,5 @@ class Sharer:
         elif watch.cpu is not None:
             watch.spent += cpu - watch.cpu
         watch.cpu, watch.looked_at = cpu, now
-        return watch.spent >= PATIENCE or now - watch.since >= MAX_WAIT
+        patience = HOLD if now < self._suspect_until.get(pid, 0) else PATIENCE
+        return watch.spent >= patience or now - watch.since >= MAX_WAIT

@@ -23,6 +23,7 @@ class Dealer(Acceptor):
         self._couriers: dict[int, Courier] = {}
         self._held: set[Socket] = set()
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         private_source(self, lambda dealer: dealer._held)
 
     @property
@@ -38,12 +39,11 @@ class Dealer(Acceptor):
     def stop(self) -> None:
         """Before the workers are told to drain, so that they have every client by then."""
         self.close(take_queued=bool(self._couriers))
-        self._send(self._dealing.deal_all(self._loop.time()))
+        self._send(self._dealing.deal(self._loop.time(), at_once=True))
 
     def drop_the_rest(self) -> None:
         """Once every worker has gone."""
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._set_alarm(math.inf)
         while self._held:
             self._held.pop().close()
 
@@ -62,11 +62,17 @@ class Dealer(Acceptor):
             self.pause()
         elif self._timer is None:  # Or else it is out of descriptors.
             self.resume()
-        if self._alarm is None and (when := dealing.wake_at) != math.inf:
-            self._alarm = self._loop.call_at(when + 0.001, self._on_alarm)
+        if dealing.wake_at < self._alarm_at:  # One that is too early only sets the next.
+            self._set_alarm(dealing.wake_at)
+
+    def _set_alarm(self, when: float) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm_at = when
+        self._alarm = None if when == math.inf else self._loop.call_at(when + 0.001, self._on_alarm)
 
     def _on_alarm(self) -> None:
-        self._alarm = None
+        self._set_alarm(math.inf)
         self._deal()
 
     def _send(self, batches: Iterable[tuple[int, list[Client]]]) -> None:

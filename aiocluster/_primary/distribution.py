@@ -84,7 +84,8 @@ class Distribution:
             return [None] * len(sockets)
         if self._sticky:  # Better to stay where it is for now than to meet a stranger.
             indexes = {worker.index for worker in self._serving()}
-            homes = (sticky_index(_address(sock), max(indexes) + 1, indexes) for sock in sockets)
+            count = max(indexes) + 1
+            homes = (sticky_index(_address(sock), count, indexes.__contains__) for sock in sockets)
             return [None if home is None else willing.get(home) for home in homes]
         if source.state == "serving":
             return [self._next_to_gain(list(willing.values())) for _ in sockets]

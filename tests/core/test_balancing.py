@@ -71,6 +71,7 @@ def test_peer_that_missed_its_turn_counts_again_once_its_loop_moves():
     sharer = Sharer(lambda pid: None)
     assert [sharer.allowance(5, [(2, 0, 77)], 1, now) for now in (0, 0.1, 0.11, 3)] == [0, 0, 1, 1]
     assert sharer.allowance(5, [(2, 0, 78)], 1, 4) == 0
+    assert sharer.allowance(5, [(2, 0, 78)], 1, 4.002) == 1  # With less patience this time.
 
 
 def look(evener, loads, seconds, start=0):
@@ -99,7 +100,7 @@ def test_small_or_brief_differences_move_nothing():
 @sizes
 def test_sticky_is_even_and_moves_only_those_who_must(size):
     def homes(workers, usable):
-        return [sticky_index(address, workers, usable) for address in ADDRESSES]
+        return [sticky_index(address, workers, usable.__contains__) for address in ADDRESSES]
 
     before = homes(size, range(size))
     counts, mean = Counter(before), len(ADDRESSES) / size
@@ -116,10 +117,10 @@ def test_round_robin_takes_turns_and_skips_a_worker_that_has_not_answered(size):
     deck.seat({id: id for id in range(size)})
     for connection in range(3 * size):
         deck.add(connection)
-        [(id, batch)] = deck.deal(0)
+        [(id, batch)] = deck.deal(connection)
         dealt.append(id)
         if id != 0:
-            deck.answered(id, batch, 0, taken=True)
+            deck.answered(id, batch, connection, taken=True)
     assert dealt == [0, *list(range(1, size)) * 4][: 3 * size]
 
 
@@ -148,13 +149,25 @@ def test_each_connection_is_taken_once_through_refusals_and_deaths(size, sticky)
     assert sorted(taken) == list(range(len(ADDRESSES)))
 
 
+def test_round_robin_keeps_a_turn_for_a_moment():
+    deck = Dealing(None)
+    deck.seat({0: 0, 1: 1})
+    for connection in range(4):
+        deck.add(connection)
+        for id, batch in deck.deal(0):
+            if id == 1:
+                deck.answered(id, batch, 0, taken=True)
+    assert (deck.held, deck.wake_at) == (2, dealing.PATIENCE)
+    assert deck.deal(deck.wake_at) == [(1, [2])]
+
+
 def test_blocked_workers_clients_cannot_keep_the_rest_out():
     deck = Dealing(lambda connection: "10.0.0.1")
     deck.seat({0: 0, 1: 1})
     while deck.room:
         deck.add(object())
     [(blocked, _)] = deck.deal(0)
-    assert deck.deal(deck.wake_at) == []
+    assert deck.wake_at == dealing.STICKY_PATIENCE
     [(other, _)] = deck.deal(deck.wake_at)
     assert other != blocked
 
