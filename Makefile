@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format conformance bench drill bench-bus bench-policies
+.PHONY: run test lint format docs conformance bench drill bench-bus bench-policies
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+docs: $(VENV)/.base  ## Write docs/settings.md anew
+	$(BIN)/python docs/make_settings.py
 
 conformance: $(VENV)/.dev $(VENV)/.conformance  ## aiohttp's own server tests, on our engine
 	$(BIN)/python tests/conformance/run.py $(ARGS)

@@ -44,6 +44,7 @@ _HOMES = {
     "._worker.current": ("CurrentWorker", "current_worker"),
     "._worker.hooks": ("lifespan", "once", "singleton"),
     "._worker.offloading": ("offload",),
+    "._worker.reports": ("metrics",),
 }
 
 if _TYPE_CHECKING:
@@ -89,6 +90,7 @@ if _TYPE_CHECKING:
     from ._worker.hooks import once as once
     from ._worker.hooks import singleton as singleton
     from ._worker.offloading import offload as offload
+    from ._worker.reports import metrics as metrics
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 

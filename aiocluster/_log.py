@@ -1,32 +1,89 @@
-"""Our logger, and its output when the program has set up none."""
+"""Our loggers, and the output of any record that the program has set up no handler for."""
 
+import json
 import logging
+import os
+import re
 import sys
+import time
 
 log = logging.getLogger("aiocluster")
+access_log = logging.getLogger("aiocluster.access")
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_USUAL_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+
+_process = "primary"
 
 
-class _Fallback(logging.Handler):
-    """Writes to standard error for as long as no other handler would get the record."""
+class _Text(logging.Formatter):
+    """Every line names its process, so no text within a record can pass for another record."""
+
+    _second, _stamp = 0, ""
+
+    def format(self, record: logging.LogRecord) -> str:
+        if (second := int(record.created)) != self._second:
+            self._second = second
+            self._stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+        start = f"{self._stamp} {record.levelname} [{_process}] "
+        text = super().format(record)
+        if not text.isprintable():
+            text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+            text = text.replace("\n", f"\n{start}| ")
+        return start + text
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        fields = {
+            "time": f"{second}.{int(record.msecs):03}Z",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "worker": _process,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        for name in vars(record).keys() - _USUAL_FIELDS - fields.keys():
+            fields[name] = getattr(record, name)
+        return json.dumps(fields, default=repr, skipkeys=True)
+
+
+class _LastResort(logging.Handler):
+    """One write for each record, which keeps those of several processes apart."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(log.handlers) == 1 and not logging.root.handlers:
-            try:
-                sys.stderr.write(self.format(record) + "\n")
-                sys.stderr.flush()
-            except Exception:
-                self.handleError(record)
+        if record.levelno < logging.WARNING and not record.name.startswith(log.name):
+            return  # As Python's own last resort has it.
+        try:
+            data = (self.format(record) + "\n").encode(errors="backslashreplace")
+            while data and sys.stderr is not None:
+                data = data[os.write(2, data) :]
+        except OSError:
+            pass  # A closed pipe or a full disk. There is nowhere to say so.
+        except Exception:
+            self.handleError(record)
 
 
-_fallback = _Fallback()
+def _name_the_process(record: logging.LogRecord) -> bool:
+    record.worker = _process
+    return True
 
 
-def configure_logging(level: str, process: str) -> None:
-    layout = f"%(asctime)s %(levelname)s [{process}] %(message)s"
-    _fallback.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(_fallback)
+def configure_logging(level: str, format: str, process: str) -> None:
+    global _process
+    _process = process
+    logging.lastResort = handler = _LastResort()
+    handler.setFormatter(_Json() if format == "json" else _Text())
     if log.level == logging.NOTSET or level != "info":
         log.setLevel(level.upper())
+    if access_log.level == logging.NOTSET:
+        access_log.setLevel(logging.INFO)  # It has a switch of its own.
+    for logger in (log, access_log):
+        logger.addFilter(_name_the_process)
+        logger.disabled = False  # dictConfig() silences every logger that it does not name.
 
 
 def count(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """Servers take turns, round after round. Only ratios within one round are compared."""
 
 import argparse
+import compileall
 import os
 import shutil
 import sys
@@ -25,6 +26,8 @@ def main() -> None:
         parser.error(f"there is no row {unknown.pop()!r}")
     if not shutil.which("wrk") or len(cores()) < 2:
         sys.exit("The benchmark needs wrk (apt-get install wrk) and two cores.")
+    # As pip has done for the peers. An editable install is otherwise compiled at each launch.
+    compileall.compile_dir(Path(__file__).parents[1] / "aiocluster", quiet=1)
     with tempfile.TemporaryDirectory() as files:
         Path(files, "1mb.bin").write_bytes(os.urandom(1024 * 1024))
         certificate = trustme.CA().issue_cert("127.0.0.1")

@@ -86,6 +86,32 @@ class Memory(Throughput):
         return sum(int(re.search(r"Pss:\s*(\d+)", text)[1]) for text in rollups) / 1024
 
 
+class Idle:
+    unit = "% of a core"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        before = server.cpu_seconds()
+        time.sleep(2 * seconds)
+        return (server.cpu_seconds() - before) / (2 * seconds) * 100
+
+
+class Launch:
+    unit = "ms"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        return server.launch_seconds * 1000
+
+
+class Status:
+    unit = "ms"
+
+    def __call__(self, server: Running, seconds: int) -> float:
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "aiocluster", "status"]
+        subprocess.run(command, cwd=APPS, capture_output=True, check=True)
+        return (time.perf_counter() - began) * 1000
+
+
 class Recovery:
     """From SIGKILL of every worker to the next answer."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .measures import Cost, Echoes, Memory, Recovery, Throughput
+from .measures import Cost, Echoes, Idle, Launch, Memory, Recovery, Status, Throughput
 from .servers import Running, Server, aiocluster, granian, gunicorn, node, uvicorn
 
 
@@ -35,6 +35,10 @@ def policies(*names: str, app: str = "asgi_app:asgi") -> list[Server]:
 BODIES = asgi_servers("bodies_app")
 ECHOES = asgi_servers("bodies_app", "--ws")
 EIGHT = {"workers": 8, "pinned": False}
+EIGHT_FASTAPI = [
+    aiocluster("fastapi_app:asgi", **EIGHT),
+    gunicorn("fastapi_app:asgi", "--preload", "asgi --asgi-loop uvloop", **EIGHT),
+]
 
 ROWS = {
     "keep-alive": Row("Hello world, keep-alive", Throughput(), [aiocluster(), gunicorn(), *OTHERS]),
@@ -104,10 +108,7 @@ ROWS = {
     "memory": Row(
         "Memory of 8 FastAPI workers and all else",
         Memory(keep_alive=False),
-        [
-            aiocluster("fastapi_app:asgi", **EIGHT),
-            gunicorn("fastapi_app:asgi", "--preload", "asgi --asgi-loop uvloop", **EIGHT),
-        ],
+        EIGHT_FASTAPI,
     ),
     "balanced": Row("Two workers, keep-alive", Throughput(), policies("balanced", "shared")),
     "balanced-connect": Row(
@@ -125,6 +126,27 @@ ROWS = {
         Throughput(keep_alive=False),
         [aiocluster("asgi_app:asgi", "round-robin", "--policy round-robin"), node()],
     ),
+    "metrics": Row(
+        "Bare ASGI with metrics and hang detection, and with neither",
+        Throughput(),
+        [
+            aiocluster("asgi_app:asgi", "both on", "--admin 0"),
+            aiocluster("asgi_app:asgi", "both off", "--hang-timeout off"),
+        ],
+    ),
+    "access-log": Row(
+        "Bare ASGI with an access log to a file, and without",
+        Throughput(),
+        [
+            aiocluster("asgi_app:asgi", "aiocluster, logging", "--access-log"),
+            uvicorn(name="uvicorn, logging", log=True),
+            aiocluster("asgi_app:asgi"),
+            uvicorn(),
+        ],
+    ),
+    "idle": Row("An idle cluster of 8 FastAPI workers", Idle(), EIGHT_FASTAPI),
+    "launch": Row("From launch to the first answer, 8 FastAPI workers", Launch(), EIGHT_FASTAPI),
+    "status": Row("`aiocluster status`, 8 FastAPI workers", Status(), EIGHT_FASTAPI[:1]),
     "recovery": Row(
         "From SIGKILL of both workers to the next answer",
         Recovery(),

@@ -50,13 +50,15 @@ def gunicorn(
     )
 
 
-def uvicorn(app: str = "asgi_app:asgi", **how) -> Server:
+def uvicorn(
+    app: str = "asgi_app:asgi", name: str = "uvicorn (ASGI)", log: bool = False, **how
+) -> Server:
     return Server(
-        "uvicorn (ASGI)",
+        name,
         f"-m uvicorn {app} --port {{port}} --workers {{workers}} --loop uvloop --http httptools "
-        "--no-access-log --no-proxy-headers --lifespan off --timeout-keep-alive 75 --backlog 4096"
-        + " --ssl-certfile {files}/server.pem"
-        * how.get("tls", False),
+        "--no-proxy-headers --lifespan off --timeout-keep-alive 75 --backlog 4096"
+        + " --no-access-log" * (not log)
+        + " --ssl-certfile {files}/server.pem" * how.get("tls", False),
         **how,
     )
 
@@ -79,11 +81,12 @@ def node(script: str = "node_app.js", **how) -> Server:
     return Server("Node cluster", f"node {script} {{port}} {{workers}}", **how)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Running:
     pid: int
     port: int
     tls: bool
+    launch_seconds: float = 0.0
 
     def get(self, path: str = "/") -> bytes:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
@@ -129,12 +132,14 @@ def running(
     if server.pinned:
         command = ["taskset", "-c", str(cores()[0]), *command]
     with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
         process = subprocess.Popen(
             command, cwd=directory, env=os.environ | environment, stdout=output, stderr=output
         )
         try:
             started = Running(process.pid, port, server.tls)
             started.wait_for_answer()
+            started.launch_seconds = time.perf_counter() - began
             time.sleep(0.5 * (server.workers - 1))  # The first answer speaks for one worker.
             yield started
         except Exception:

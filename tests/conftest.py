@@ -26,7 +26,9 @@ def pytest_configure():
     # Orphans then come to us and not to init, so that no leak can hide.
     assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for name in [
-        name for name in os.environ if name.startswith(("AIOCLUSTER_", "WEB_CONC", "FORWARDED_"))
+        name
+        for name in os.environ
+        if name.startswith(("AIOCLUSTER_", "WEB_CONC", "FORWARDED_", "KUBERNETES_", "NOTIFY_"))
     ]:
         del os.environ[name]
     # If aiodns is installed, each client session would close its descriptors later, in a thread.

@@ -16,6 +16,8 @@ from .frames import MAX_FRAME_BYTES, Frame, decode, encode
 
 MAX_FRAME_FDS = 253  # SCM_MAX_FD
 _RETRY_AFTER = 0.01
+# On a Channel, a large frame goes in parts. Each starts with "+", and the last with a space.
+_PART_BYTES, _MORE = MAX_FRAME_BYTES - 1, b"+"
 _FD_BYTES = socket.CMSG_SPACE(4 * MAX_FRAME_FDS)
 _CLOSE_ON_EXEC, _CUT_SHORT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
@@ -28,26 +30,37 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 def send(sock: socket.socket, frame: Frame, files: Iterable[File] = ()) -> None:
-    socket.send_fds(sock, [encode(frame)], [file.fileno() for file in files])
+    _send_bytes(sock, encode(frame), files)
+
+
+def _send_bytes(sock: socket.socket, data: bytes, files: Iterable[File]) -> None:
+    socket.send_fds(sock, [data], [file.fileno() for file in files])
 
 
 def receive(sock: socket.socket) -> Received | None:
     """The next frame, or None at the channel's end."""
+    data, fds = _receive_bytes(sock)
+    return (decode(data), fds) if data else None
+
+
+def _receive_bytes(sock: socket.socket) -> tuple[bytes, list[int] | None]:
     try:
         # Not socket.recv_fds, which ignores its flags and so gives inheritable descriptors.
         data, parts, flags, _ = sock.recvmsg(MAX_FRAME_BYTES, _FD_BYTES, _CLOSE_ON_EXEC)
     except ConnectionResetError:
         # The peer died with frames of ours unread. That is reported once, ahead of its last ones.
-        return receive(sock)
-    if not data:
-        return None
+        return _receive_bytes(sock)
     fds = memoryview(parts[0][2]).cast("i").tolist() if parts else []
     # At RLIMIT_NOFILE, Linux delivers the bytes and drops the descriptors that do not fit.
     if flags & _CUT_SHORT:
         for fd in fds:
             os.close(fd)
-        return decode(data), None
-    return decode(data), fds
+        return data, None
+    return data, fds
+
+
+def _nothing() -> None:
+    pass
 
 
 class Channel:
@@ -64,31 +77,39 @@ class Channel:
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         # Short by construction: no sender has more than a few frames unanswered for each worker.
-        self._unsent: deque[tuple[Frame, Sequence[File], Callable[[], None]]] = deque()
+        self._unsent: deque[tuple[bytes, Sequence[File], Callable[[], None]]] = deque()
+        self._parts: list[bytes] = []
         self._closed = False
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self.read)
 
     def send(
-        self, frame: Frame, files: Sequence[File] = (), then: Callable[[], None] = lambda: None
+        self, frame: Frame, files: Sequence[File] = (), then: Callable[[], None] = _nothing
     ) -> None:
         """Queue a frame. `then` is called once its files are no longer needed for it."""
-        self._unsent.append((frame, files, then))
-        if len(self._unsent) == 1:
+        idle, data = not self._unsent, encode(frame)
+        *parts, last = (data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES))
+        self._unsent += ((_MORE + part, (), _nothing) for part in parts)
+        self._unsent.append((b" " * bool(parts) + last, files, then))
+        if idle:
             self._write()
 
     def read(self) -> None:
         """Handle every frame that has arrived."""
         while not self._closed:
             try:
-                received = receive(self._sock)
+                data, fds = _receive_bytes(self._sock)
             except BlockingIOError:
                 return
-            if received is None:
+            if not data:
                 self.close()
                 self._on_end()
+            elif data.startswith(_MORE):
+                self._parts.append(data[1:])
             else:
-                self._on_frame(*received)
+                if self._parts:
+                    data, self._parts = b"".join([*self._parts, data[1:]]), []
+                self._on_frame(decode(data), fds)
 
     def close(self) -> None:
         if not self._closed:
@@ -99,9 +120,9 @@ class Channel:
 
     def _write(self) -> None:
         while self._unsent:
-            frame, files, then = self._unsent[0]
+            data, files, then = self._unsent[0]
             try:
-                send(self._sock, frame, files)
+                _send_bytes(self._sock, data, files)
             except OSError as error:
                 # No event tells when this user's descriptors in flight have become fewer.
                 if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.ENOMEM):

@@ -114,6 +114,13 @@ class Shed(Frame):
 
 
 @dataclass(frozen=True)
+class Seating(Frame):
+    """Under `sticky`, the indexes that are served now. Pass on the clients of the others."""
+
+    indexes: list[int]
+
+
+@dataclass(frozen=True)
 class RunOnce(Frame):
     """The answer to AskOnce: run the jobs, or go on because they have been run."""
 
@@ -135,7 +142,7 @@ class OnceDone(Frame):
 
 @dataclass(frozen=True)
 class Hello(Frame):
-    """With its pidfd."""
+    """With its pidfd, and the pipe on which its stacks come."""
 
     pid: int
 
@@ -158,6 +165,22 @@ class RemoveMe(Frame):
 @dataclass(frozen=True)
 class Draining(Frame):
     """It has stopped accepting, and reading from its idle connections."""
+
+
+# Between the primary and a worker, either way
+
+
+@dataclass(frozen=True)
+class Ask(Frame):
+    topic: str
+
+
+@dataclass(frozen=True)
+class Tell(Frame):
+    """The answer to an Ask. A worker also tells its metrics as it ends."""
+
+    topic: str
+    report: Any
 
 
 # Connections on their way

@@ -16,9 +16,10 @@ BEGUN: Final = 2  # Requests, in total. Less ENDED, those in flight.
 ENDED: Final = 3
 DRAINING: Final = 4  # 1 once it has closed its listeners.
 SERVING: Final = 5  # Its pid while it is serving, or else 0. The primary writes this one.
-ASIDE_UNTIL: Final = 6  # Until then, no peer should leave a connection for it.
+ASIDE_UNTIL: Final = 6  # Until then it is out of descriptors, so no peer should wait for it.
 BUSY: Final = 7  # Its keep-alive connections that have lately been used.
-_WORDS = 8
+LAG: Final = 8  # How late its last heartbeat was, in nanoseconds.
+_WORDS = 16
 
 # Serving, starting and draining workers together. Untouched pages cost nothing.
 _SLOTS = 8 * MAX_WORKERS  # The first is no worker's. It holds the highest number in use.

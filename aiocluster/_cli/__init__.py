@@ -19,6 +19,8 @@ from .._settings import (
 
 _CONTROL_COMMANDS = {
     "status": "show the workers",
+    "top": "watch the workers live; q leaves",
+    "stacks": "print every worker's threads and tasks",
     "reload": "put new code in new workers, all or nothing",
     "restart": "replace the workers, on the code that is serving",
     "scale": "change the number of workers",
@@ -29,6 +31,8 @@ _CONTROL_COMMANDS = {
 _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
     "bind": {"action": "append", "metavar": "ADDRESS"},
     "preload": {"action": argparse.BooleanOptionalAction},
+    "access_log": {"action": argparse.BooleanOptionalAction},
+    "admin": {"metavar": "ADDRESS"},
     "watch": {"nargs": "?", "const": True, "metavar": "PATHS"},
     "control": {"metavar": "PATH"},
 }

@@ -4,12 +4,12 @@ import json
 import os
 import socket
 import sys
+from functools import partial
 from typing import Any
 
 from .._errors import ClusterError
 from .._os import registry
-
-_COLUMNS = ("id", "pid", "generation", "state", "uptime", "connections", "requests", "memory")
+from . import showing
 
 
 def run_command(request: dict[str, Any], name: str | None, path: str | None, as_json: bool) -> int:
@@ -20,6 +20,25 @@ def run_command(request: dict[str, Any], name: str | None, path: str | None, as_
         print(f"Cluster: {entry}", file=sys.stderr)
     else:
         print(f"Cluster: at {path}", file=sys.stderr)
+    if request["command"] == "top":
+        from . import top
+
+        top.run(partial(_ask, path, {"command": "status"}))
+        return 0
+    match _ask(path, request):
+        case {"replies": replies, "errors": errors}:
+            print(json.dumps(replies, indent=2))
+            for worker, text in errors.items():
+                print(f"aiocluster: Worker {worker}: {text}", file=sys.stderr)
+            return 1 if errors else 0
+        case dict(status):
+            print(json.dumps(status, indent=2) if as_json else showing.table(status))
+        case text:
+            print(text)
+    return 0
+
+
+def _ask(path: str, request: dict[str, Any]) -> Any:
     with socket.socket(socket.AF_UNIX) as sock:
         try:
             sock.connect(path)
@@ -32,19 +51,11 @@ def run_command(request: dict[str, Any], name: str | None, path: str | None, as_
                     case {"progress": text}:
                         print(text, file=sys.stderr)
                     case {"error": text, "code": int(code)}:
-                        print(f"aiocluster: {text}", file=sys.stderr)
-                        return code
-                    case {"result": {"replies": replies, "errors": errors}}:
-                        print(json.dumps(replies, indent=2))
-                        for worker, text in errors.items():
-                            print(f"aiocluster: Worker {worker}: {text}", file=sys.stderr)
-                        return 1 if errors else 0
-                    case {"result": dict(status)}:
-                        print(json.dumps(status, indent=2) if as_json else _table(status))
-                        return 0
-                    case {"result": text}:
-                        print(text)
-                        return 0
+                        error = ClusterError(text)
+                        error.exit_code = code
+                        raise error
+                    case {"result": result}:
+                        return result
     raise ClusterError("The cluster ended before it had answered.")
 
 
@@ -72,31 +83,3 @@ def _was_started_here(entry: registry.Entry) -> bool:
         return os.path.samefile(entry.directory, os.curdir)
     except OSError:
         return False
-
-
-def _table(status: dict[str, Any]) -> str:
-    rows = [[name.upper() for name in _COLUMNS]]
-    for worker in status["workers"]:
-        shown = {
-            "uptime": _duration(worker["uptime"]),
-            "memory": f"{worker['memory'] / 2**20:.1f}M",
-        }
-        rows.append([str((worker | shown)[name]) for name in _COLUMNS])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    if why := status["not_preloaded_because"]:
-        lines.append(f"The app is not preloaded, because loading it leaves {why}.")
-    where = ", ".join(status["addresses"]) or "the bus"
-    state = f"Generation {status['generation']}" if status["generation"] else "Starting"
-    return "\n".join([f"{state} on {where}", *lines])
-
-
-def _duration(seconds: float) -> str:
-    for unit, size, part, part_size in (
-        ("d", 86400, "h", 3600),
-        ("h", 3600, "m", 60),
-        ("m", 60, "s", 1),
-    ):
-        if seconds >= size:
-            return f"{seconds // size:.0f}{unit}{seconds % size // part_size:02.0f}{part}"
-    return f"{seconds:.0f}s"

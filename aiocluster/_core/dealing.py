@@ -51,8 +51,9 @@ class _Hand(Generic[C]):
 class Dealing(Generic[C]):
     """With `address_of`, it is sticky. A connection is held until a worker has acknowledged it."""
 
-    def __init__(self, address_of: Callable[[C], str] | None) -> None:
+    def __init__(self, address_of: Callable[[C], str] | None, most: int = MAX_HELD) -> None:
         self.held = 0
+        self._most = most
         self.wake_at = math.inf  # When to call `deal` again, if nothing else has happened.
         self._address_of = address_of
         self._hands: dict[int, _Hand[C]] = {}  # By id.
@@ -63,7 +64,7 @@ class Dealing(Generic[C]):
 
     @property
     def room(self) -> int:
-        return max(MAX_HELD - self.held, 0)
+        return max(self._most - self.held, 0)
 
     def seat(self, indexes: dict[int, int]) -> None:
         """The workers that are serving now: each id's index."""

@@ -47,7 +47,9 @@ class Remove:
 
 @dataclass(frozen=True)
 class Stop:
-    """Drain every worker, and finish."""
+    """Drain every worker, and finish. `timeout` is what is left of stop_timeout, if not all."""
+
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)

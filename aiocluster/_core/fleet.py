@@ -141,8 +141,9 @@ class Fleet:
         worker.index = index
         self.actions.append(Reindex(worker.id, index))
 
-    def retire(self, worker: Worker, reason: str, *, stopping: bool = False) -> None:
-        timeout = self._settings.stop_timeout if stopping else self._settings.retire_timeout
+    def retire(self, worker: Worker, reason: str, *, stop_within: float | None = None) -> None:
+        stopping = stop_within is not None
+        timeout = self._settings.retire_timeout if stop_within is None else stop_within
         if worker.serving_since is None:
             timeout = 0  # It has no clients to wait for.
         deadline = self.now + timeout + self._settings.kill_timeout

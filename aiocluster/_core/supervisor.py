@@ -80,11 +80,12 @@ class Supervisor:
                 self._waits.add(ticket)
             case events.Remove(ticket, id):
                 fleet.actions.append(Answer(ticket, self._remove(id)))
-            case events.Stop():
+            case events.Stop(timeout):
                 if not self.stopping:
                     self.stopping = True
+                    timeout = self._settings.stop_timeout if timeout is None else timeout
                     for worker in fleet.workers.values():
-                        fleet.retire(worker, "stop", stopping=True)
+                        fleet.retire(worker, "stop", stop_within=timeout)
             case events.Abort():
                 self.stopping = True
                 for worker in fleet.workers.values():

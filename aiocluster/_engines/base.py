@@ -2,16 +2,20 @@
 
 import asyncio
 import contextvars
+import math
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
-from .._channel.scoreboard import BUSY, HEARTBEAT, Slot
+from .._channel.scoreboard import BUSY, HEARTBEAT, LAG, Slot
+from .._core.hangs import BEAT_EVERY
 from .._os.accepting import Socket as Socket
 from .._settings import Settings
+from .meter import Meter
 from .outbox import Outbox
 from .proxies import Proxies
 
@@ -95,6 +99,7 @@ class Host:
         self.closing = False  # At a stop, and in any drain under TLS. Responses then say so.
         # In any other drain, or to even the load, this takes idle connections. It may decline.
         self.mover: Callable[[WebConnection], bool] | None = None
+        self.meter: Meter | None = None  # Only if someone may want to know.
         self.request_limit = 0
         self.on_request_limit: Callable[[], None] = lambda: None
 
@@ -103,7 +108,10 @@ class Host:
         self.context = contextvars.copy_context()
         settings = self.settings
         shortest = min(settings.keepalive_timeout, settings.header_timeout, settings.body_timeout)
-        self._tick(min(max(shortest / 4, 0.01), MAX_TICK))
+        self._tick_every = min(max(shortest / 4, 0.01), MAX_TICK)
+        if settings.admin or settings.access_log or "prometheus_client" in sys.modules:
+            self.meter = Meter()
+        self._beat(time.monotonic_ns(), 0)
 
     def doing(self, activity: Literal[Activity.IDLE, Activity.WEBSOCKET]) -> list[WebConnection]:
         return [cast(WebConnection, c) for c in self.connections if c.activity is activity]
@@ -111,12 +119,16 @@ class Host:
     def stop_ticking(self) -> None:
         self._ticker.cancel()
 
-    def _tick(self, interval: float) -> None:
-        self._ticker = self.loop.call_later(interval, self._tick, interval)
-        self.slot[HEARTBEAT] = time.monotonic_ns()
-        self.slot[BUSY] = sum(connection.is_busy for connection in self.connections)
-        for connection in list(self.connections):
-            connection.tick(interval)
+    def _beat(self, due: int, number: int) -> None:
+        """One timer for both the heartbeat and the ticks, since an idle worker should sleep."""
+        beats = math.ceil(self._tick_every / BEAT_EVERY)
+        pause, now = self._tick_every / beats, time.monotonic_ns()
+        self._ticker = self.loop.call_later(pause, self._beat, now + int(pause * 1e9), number + 1)
+        self.slot[HEARTBEAT], self.slot[LAG] = now, max(now - due, 0)
+        if not number % beats:
+            self.slot[BUSY] = sum(connection.is_busy for connection in self.connections)
+            for connection in list(self.connections):
+                connection.tick(self._tick_every)
 
 
 class Engine(Protocol):

@@ -16,6 +16,7 @@ from .._log import log
 from .base import Activity, Host, Luggage, Socket
 from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
+from .meter import Meter, log_access
 from .tls import Tls
 from .wire import Wire
 
@@ -42,10 +43,12 @@ MOVING: Final = 7  # Perhaps another worker's.
 
 class HttpConnection(Wire):
     __slots__ = (
+        "_began",
         "_body_left",
         "_buffer",
         "_chunks",
         "_client_finished",
+        "_first_line",
         "_idle_until",
         "_parsed",
         "_phase",
@@ -56,9 +59,11 @@ class HttpConnection(Wire):
         "body_incomplete",
         "body_paused",
         "body_wanted",
+        "forwarded_for",
         "keep_alive_allowed",
         "max_head_bytes",
         "max_line_bytes",
+        "status",
         "task",
     )
 
@@ -75,6 +80,10 @@ class HttpConnection(Wire):
         self.body_paused = False  # The app has more of the body than it has read.
         self.body_incomplete = False  # Its rest is still to come, or never came.
         self.body_fault: Refusal | None = None
+        self.status = 0  # Of the response, for the metrics and the log.
+        self.forwarded_for: str | None = None
+        self._began = 0.0
+        self._first_line: Data = b""
         self._phase = IDLE
         self._buffer = bytearray()
         self._parsed = 0  # How much of the head in the buffer the parser has seen.
@@ -199,6 +208,11 @@ class HttpConnection(Wire):
         """Start the request whose head ends at `end`. Returns where its bytes in `data` end."""
         self._time_left = self._idle_until = inf
         self._phase = HELD
+        host = self.host
+        if host.meter is not None:
+            self._began = monotonic()
+            if host.settings.access_log:
+                self._first_line = data[: data.find(b"\r")]
         try:
             if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
                 self._phase = BODY
@@ -209,7 +223,6 @@ class HttpConnection(Wire):
         except Refusal as refusal:
             self._refuse(refusal, data)
             return len(data)
-        host = self.host
         host.slot[BEGUN] += 1
         host.outbox.unstarted += 1
         # Not a copy of the current context, which may be that of the request before.
@@ -340,6 +353,8 @@ class HttpConnection(Wire):
         host.slot[ENDED] = ended = host.slot[ENDED] + 1
         if ended == host.request_limit:
             host.on_request_limit()
+        if host.meter is not None:
+            self._record(host.meter)
         phase = self._phase
         if phase == HELD and keep_alive and self.keep_alive_allowed:
             self._next_request()
@@ -349,6 +364,15 @@ class HttpConnection(Wire):
             self.update_reading()
         else:
             self.close()
+
+    def _record(self, meter: Meter) -> None:
+        seconds = monotonic() - self._began if self._began else 0.0
+        meter.count(self.status, seconds)
+        if self.host.settings.access_log:
+            peer = self.peername[0] if type(self.peername) is tuple else "-"
+            log_access(self.forwarded_for or peer, self._first_line, self.status, seconds)
+            self._first_line, self.forwarded_for = b"", None
+        self.status, self._began = 0, 0.0
 
     def _next_request(self) -> None:
         if self.writing_paused:
@@ -386,6 +410,9 @@ class HttpConnection(Wire):
         log.debug("Refused a request from %s with %d: %s.", self.peername, refusal.status, refusal)
         if self.transport is not None:
             self.transport.write(refusal.response())
+        self.status = refusal.status
+        if self.task is None and self.host.meter is not None:
+            self._record(self.host.meter)
         self._phase = IGNORED
         self.close()
 

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from .._core.dealing import sticky_index
 from .._log import log
 from .descriptors import descriptor_limit
 
@@ -19,6 +20,14 @@ COMPLAIN_EVERY = 60.0
 # The flag keeps an app's socket.setdefaulttimeout() from making our calls wait.
 STREAM = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def home_of(sock: Socket, indexes: list[int]) -> int | None:
+    """Under `sticky`, where an open connection belongs. `indexes` are those served, in order."""
+    try:
+        return sticky_index(sock.getpeername()[0], indexes[-1] + 1, indexes.__contains__)
+    except OSError:  # Its client has left, so anywhere will do.
+        return indexes[0]
 
 
 class Acceptor:
@@ -70,21 +79,19 @@ class Acceptor:
     def _on_readable(self, listener: socket.socket, family: int) -> None:
         self._accept(listener, family, BATCH)
 
-    def _accept(self, listener: socket.socket, family: int, most: int) -> bool:
-        """Returns whether there were that many."""
+    def _accept(self, listener: socket.socket, family: int, most: int) -> None:
         for _ in range(most):
             try:
                 # accept() wraps this in Python that takes longer than the system call.
                 fd, peer = listener._accept()  # type: ignore[attr-defined]
             except BlockingIOError:
-                return False
+                return
             except OSError as error:
                 if error.errno in _EXHAUSTED:
                     self._wait_for_room()
-                    return False
+                    return
                 continue  # The network's error on that one connection.
             self._take(Socket(family, STREAM, 0, fd), peer)
-        return True
 
     def _wait_for_room(self) -> None:
         """The listener stays readable, so not pausing would spin. Clients wait in its queue."""

@@ -59,6 +59,13 @@ def open_descriptors() -> dict[int, str]:
     return {fd: target for fd, target in found.items() if fd > 2}
 
 
+def occupy_standard_descriptors() -> None:
+    """If one was closed, a client's socket would get its number, and our log."""
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    os.close(null)
+
+
 def descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 

@@ -1,5 +1,6 @@
 """How this program was started, so that a template can be started the same way."""
 
+import functools
 import os
 import sys
 import traceback
@@ -53,6 +54,7 @@ def can_run_again() -> bool:
     )
 
 
+@functools.cache
 def original_environment() -> dict[str, str]:
     """The variables as they were before the program, or its .env file, changed any."""
     try:

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from io import FileIO
 from typing import NoReturn
 
@@ -75,8 +75,25 @@ def cpu_if_runnable(pid: int) -> float | None:
     """Its CPU time, if its main thread is on a core or waiting for one."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
         if stat.read(128).rpartition(b")")[2].startswith(b" R"):
-            return time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) would give.
+            return cpu_seconds(pid)
     return None
+
+
+def cpu_seconds(pid: int) -> float:
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # The clock that clock_getcpuclockid(3) gives.
+    except OSError:  # It has just ended.
+        return 0.0
+
+
+def reap_orphans(spare: Set[int]) -> None:
+    """As PID 1. Children in our own session are the program's, which may yet wait for them."""
+    with contextlib.suppress(ChildProcessError):
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            for pid in set(map(int, filter(str.isdecimal, os.listdir("/proc")))) - spare:
+                with contextlib.suppress(OSError):
+                    if os.getsid(pid) != os.getsid(0):
+                        os.waitpid(pid, os.WNOHANG)
 
 
 def kill_group(leader: int) -> None:

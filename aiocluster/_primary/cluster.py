@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,16 +17,20 @@ from .._core import events
 from .._core.supervisor import STOPPED
 from .._errors import ClusterError, Failure, ReloadError, SettingsError, StartError
 from .._events import Event, ReloadFinished
-from .._log import configure_logging, count, log
+from .._log import count, log
 from .._os import cpus
-from .._os.listeners import spell
-from .._settings import Settings, parse_worker_count
+from .._os.listeners import Listeners, spell
+from .._settings import Settings, parse_worker_count, values
 from .._subscription import Subscription
-from . import signals, status
+from . import metrics, status
+from .admin import Admin
 from .commands import run_command
-from .control import ControlSocket
+from .control import open_control
+from .foreground import Foreground
+from .hangs import stacks_of
 from .origin import Origin
 from .primary import Primary
+from .service import Service
 from .worker import Worker
 
 E = TypeVar("E", bound=Event)
@@ -53,7 +56,7 @@ class Cluster:
         self.state = State(end)
         self._subscriptions: dict[Subscription[Any], tuple[type[Event], ...]] = {}
         self._started: Primary | None = None
-        self._used = self._interrupted = False
+        self._used = False
 
     def __del__(self) -> None:
         if not self._used:
@@ -126,7 +129,7 @@ class Cluster:
 
     async def serve_forever(self) -> None:
         """Start if need be, handle signals, log to standard error, and return once stopped."""
-        with self._in_foreground():
+        async with Foreground(self).running():
             await self._run_to_end()
 
     async def reload(self) -> ReloadReport:
@@ -170,6 +173,15 @@ class Cluster:
         """A snapshot of the cluster and each of its workers, as JSON values."""
         return status.snapshot(self._primary)
 
+    async def metrics(self) -> str:
+        """The cluster's metrics, the app's own among them, in Prometheus's text format."""
+        return await metrics.scrape(self._primary)
+
+    async def stacks(self) -> str:
+        """Every worker's threads and tasks. One that is blocked gives its threads alone."""
+        workers = [worker for worker in self._primary.workers.values() if worker.pid]
+        return "\n".join(await asyncio.gather(*map(stacks_of, workers)))
+
     @property
     def _primary(self) -> Primary:
         if self._started is None:
@@ -185,21 +197,31 @@ class Cluster:
         settings, origin = self._settings, self._origin
         workers = settings.workers or cpus.default_workers()
         primary = Primary(settings, workers, origin, self.bus, self._publish)
-        control = None
+        services: list[Service] = []
+        try:
+            services += self._open_services(primary)
+        except ClusterError:
+            self._started, self._end = primary, asyncio.create_task(self._see_end(services, None))
+            primary.report(events.Stop())
+            raise
+        self._started = primary
+        if primary.admin_address:
+            log.info("Probes and metrics are on %s.", primary.admin_address)
+        _warn_if_crowded(workers)
+        self._end = asyncio.create_task(self._see_end(services, self._watch()))
+        self._start = asyncio.create_task(self._see_start(primary.ask(events.Load)))
+
+    def _open_services(self, primary: Primary) -> Iterator[Service]:
+        settings = self._settings
+        if settings.admin:
+            listeners = Listeners([values.address(str(settings.admin))], settings.socket_mode)
+            primary.admin_address = spell(listeners.bound[0])
+            yield Admin(listeners, primary)
         if self._has_control:
             path = settings.control if isinstance(settings.control, str) else None
-            try:
-                control = ControlSocket(
-                    path, settings.name, origin.directory, partial(run_command, self)
-                )
-            except ClusterError:
-                self._started, self._end = primary, asyncio.create_task(self._see_end(None, None))
-                primary.report(events.Stop())
-                raise
-        self._started = primary
-        _warn_if_crowded(workers)
-        self._end = asyncio.create_task(self._see_end(control, self._watch()))
-        self._start = asyncio.create_task(self._see_start(primary.ask(events.Load)))
+            execute = partial(run_command, self)
+            if control := open_control(path, settings.name, self._origin.directory, execute):
+                yield control
 
     def _watch(self) -> asyncio.Task[None] | None:
         if not (paths := self._settings.watch):
@@ -231,16 +253,14 @@ class Cluster:
             log.info("Serving on %s with %s.", ", ".join(places) or "the bus", workers)
         return failure
 
-    async def _see_end(
-        self, control: ControlSocket | None, watcher: asyncio.Task[None] | None
-    ) -> None:
+    async def _see_end(self, services: list[Service], watcher: asyncio.Task[None] | None) -> None:
         try:
             await self._primary.finished.wait()
         finally:
             for subscription in self._subscriptions:
                 subscription._close()
-            if control is not None:
-                await control.close()
+            for service in reversed(services):
+                await service.close()
             await self._primary.switchboard.close()
         if watcher is not None:
             await watcher
@@ -255,30 +275,6 @@ class Cluster:
         if failure is not None and failure != STOPPED:
             raise StartError(failure.summary, failure.traceback)
 
-    def _in_foreground(self) -> contextlib.AbstractContextManager[None]:
-        configure_logging(self._settings.log_level, "primary")
-        return signals.handling(
-            {
-                signal.SIGTERM: lambda: self._ask_to_stop("Stopping on SIGTERM"),
-                signal.SIGQUIT: lambda: self._ask_to_stop("Stopping on SIGQUIT"),
-                signal.SIGINT: self._on_interrupt,
-                signal.SIGHUP: self._on_hangup,
-            }
-        )
-
-    def _on_interrupt(self) -> None:
-        if self._interrupted:
-            self._primary.stopped_cleanly = False
-            self._primary.report(events.Abort())
-        self._interrupted = True
-        self._ask_to_stop("Stopping (Ctrl-C again to kill)")
-
-    def _on_hangup(self) -> None:
-        try:
-            self._ask_to_reload()
-        except ReloadError as error:
-            log.error("%s", error)
-
     def _ask_to_reload(self) -> asyncio.Future[Failure | None]:
         primary = self._primary
         if not self._origin.can_reload:
@@ -290,14 +286,14 @@ class Cluster:
         surge = status.choose_surge(primary)
         return primary.ask(lambda ticket: events.Load(ticket, surge))
 
-    def _ask_to_stop(self, announcement: str) -> None:
+    def _ask_to_stop(self, announcement: str, timeout: float | None = None) -> None:
         primary = self._primary
+        timeout = self._settings.stop_timeout if timeout is None else timeout
         if not primary.supervisor.stopping:
             if busy := sum(worker._in_flight() for worker in primary.workers.values()):
-                timeout = self._settings.stop_timeout
                 announcement += f": waiting up to {timeout:g} s for {count(busy, 'request')}"
             log.info("%s.", announcement)
-            primary.report(events.Stop())
+            primary.report(events.Stop(timeout))
 
     def _publish(self, event: Event) -> None:
         for subscription, kinds in self._subscriptions.items():

@@ -9,30 +9,34 @@ from typing import TYPE_CHECKING, Any
 from .._bus.bus import DEFAULT_TIMEOUT
 from .._bus.codec import EVERY_WORKER, name_of, require_type
 from .._errors import ClusterError, SettingsError
-from .._events import Event, Notice, ReloadStarted, WorkerDraining, WorkerReady, WorkerStarted
+from .._events import Notice, ReloadStarted, WorkerDraining, WorkerReady, WorkerStarted
 from .._log import count
+from .journal import describe
 
 if TYPE_CHECKING:
     from .cluster import Cluster
 
 Progress = Callable[[str], Awaitable[None]]
 
+_PROGRESS = (ReloadStarted, WorkerStarted, WorkerReady, WorkerDraining, Notice)
+
 
 async def run_command(cluster: Cluster, request: dict[str, Any], progress: Progress) -> object:
     if request.get("command") == "status":
         return await cluster.status()
+    if request.get("command") == "stacks":
+        return await cluster.stacks()
     if request.get("command") in ("send", "gather"):
         try:
             return await _talk(cluster, request)
         except (TypeError, ValueError) as error:
             raise SettingsError(str(error)) from None
-    with cluster.events() as events:
+    with cluster.events(*_PROGRESS) as events:
         work = asyncio.create_task(_change(cluster, request))
         work.add_done_callback(lambda _: events._close())
         try:
             async for event in events:
-                if text := _describe(event):
-                    await progress(text)
+                await progress(describe(event))
             return await work
         finally:
             work.cancel()  # Only our wait for it. What the supervisor was asked, it finishes.
@@ -78,19 +82,6 @@ async def _change(cluster: Cluster, request: dict[str, Any]) -> str:
             if not cluster._primary.stopped_cleanly:
                 raise ClusterError("It has stopped, but not cleanly. Its log says why.")
             return "Stopped."
-    raise SettingsError('The "command" is status, reload, restart, scale, stop, send or gather.')
-
-
-def _describe(event: Event) -> str | None:
-    match event:
-        case ReloadStarted(generation):
-            return f"Loading generation {generation}."
-        case WorkerStarted(worker):
-            return f"Worker {worker.id} is starting."
-        case WorkerReady(worker):
-            return f"Worker {worker.id} is serving."
-        case WorkerDraining(worker):
-            return f"Worker {worker.id} is draining."
-        case Notice(text):
-            return text
-    return None
+    raise SettingsError(
+        'The "command" is status, stacks, reload, restart, scale, stop, send or gather.'
+    )

@@ -9,9 +9,9 @@ from typing import Any
 
 from .._channel import frames
 from .._channel.courier import Courier
-from .._core.dealing import MAX_BATCH, Dealing
+from .._core.dealing import MAX_BATCH, MAX_HELD, Dealing
 from .._os.accepting import Acceptor, Socket
-from .._os.descriptors import private_source
+from .._os.descriptors import descriptor_limit, private_source, raise_descriptor_limit
 
 Client = tuple[Socket, Any]  # And its address.
 
@@ -19,7 +19,9 @@ Client = tuple[Socket, Any]  # And its address.
 class Dealer(Acceptor):
     def __init__(self, listeners: list[socket.socket], *, sticky: bool) -> None:
         super().__init__(listeners, self._hold)
-        self._dealing = Dealing[Client]((lambda client: client[1][0]) if sticky else None)
+        raise_descriptor_limit()
+        most = min(MAX_HELD, descriptor_limit() // 4)  # With none left, no worker could be forked.
+        self._dealing = Dealing[Client]((lambda client: client[1][0]) if sticky else None, most)
         self._couriers: dict[int, Courier] = {}
         self._held: set[Socket] = set()
         self._alarm: asyncio.TimerHandle | None = None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import socket
 import time
 from collections.abc import Callable, Set
@@ -12,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from .._channel import frames
 from .._channel.scoreboard import BUSY, CONNECTIONS, HEARTBEAT
-from .._core.dealing import sticky_index
-from .._core.evening import LOOK_EVERY, Evener
+from .._core.evening import Evener
+from .._os.accepting import home_of
 from .dealer import Dealer
 from .moves import Move
 
@@ -30,24 +28,25 @@ class Distribution:
         self.moved = 0
         self.dealer: Dealer | None = None
         self._sticky = policy == "sticky"
+        self._indexes: list[int] = []
         self._serving = serving
-        self._loop = asyncio.get_running_loop()
-        self._evener = Evener()
+        self._evener = Evener() if policy == "balanced" else None
         self._to_gain: dict[int, int] = {}
-        self._timer: asyncio.TimerHandle | None = None
         if policy in ("round-robin", "sticky"):
             self.dealer = Dealer(listeners, sticky=self._sticky)
-        elif policy == "balanced" and listeners:
-            self._even_out()
 
     def on_change(self) -> None:
         """Of who is serving, or of an index."""
-        if self.dealer is not None:
-            self.dealer.seat({w.id: (w.index, w._courier) for w in self._serving() if not w._dead})
+        if self.dealer is None:
+            return
+        workers = [worker for worker in self._serving() if not worker._dead]
+        self.dealer.seat({worker.id: (worker.index, worker._courier) for worker in workers})
+        if self._sticky and (indexes := sorted(w.index for w in workers)) != self._indexes:
+            self._indexes = indexes
+            for worker in workers:
+                worker._channel.send(frames.Seating(indexes))
 
     def stop(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
         if self.dealer is not None:
             self.dealer.stop()
 
@@ -62,11 +61,12 @@ class Distribution:
 
         Move(frame, fds, partial(self._route, source), answer)
 
-    def _even_out(self) -> None:
-        self._timer = self._loop.call_later(LOOK_EVERY, self._even_out)
+    def even_out(self, now: float) -> None:
+        if self._evener is None:
+            return
         workers = {worker.id: worker for worker in self._responsive()}
         loads = {id: worker._counters()[BUSY] for id, worker in workers.items()}
-        if changes := self._evener.plan(loads, self._loop.time()):
+        if changes := self._evener.plan(loads, now):
             self._to_gain = changes
             for id, change in changes.items():
                 if change < 0:
@@ -83,9 +83,7 @@ class Distribution:
         if not willing:
             return [None] * len(sockets)
         if self._sticky:  # Better to stay where it is for now than to meet a stranger.
-            indexes = {worker.index for worker in self._serving()}
-            count = max(indexes) + 1
-            homes = (sticky_index(_address(sock), count, indexes.__contains__) for sock in sockets)
+            homes = (home_of(sock, self._indexes) for sock in sockets)
             return [None if home is None else willing.get(home) for home in homes]
         if source.state == "serving":
             return [self._next_to_gain(list(willing.values())) for _ in sockets]
@@ -103,9 +101,3 @@ class Distribution:
         if worker is not None:
             self._to_gain[worker.id] -= 1
         return worker
-
-
-def _address(sock: socket.socket) -> str:
-    with contextlib.suppress(OSError):  # Its client has left.
-        return str(sock.getpeername()[0])
-    return ""

@@ -12,13 +12,18 @@ from typing import assert_never
 from .._bus.bus import Bus
 from .._channel.scoreboard import Scoreboard
 from .._core import actions, events
+from .._core.merging import Totals
 from .._core.supervisor import Supervisor
 from .._errors import ClusterError, Failure, ReloadError, SettingsError, StartError
 from .._events import Event, Notice, ReloadFailed, ReloadFinished, ReloadStarted
 from .._log import log
+from .._os import systemd
 from .._os.listeners import Listeners
 from .._settings import Settings
+from .._settings.values import Address, address
 from .distribution import Distribution
+from .hangs import Hangs
+from .journal import Journal
 from .origin import Origin
 from .switchboard import Switchboard
 from .template import Template
@@ -26,6 +31,7 @@ from .worker import Worker
 
 # How long a caller waits for old workers to go quiet. One that takes longer is blocked.
 QUIET_PATIENCE = 1.0
+LOOK_EVERY = 0.2  # At the scoreboard.
 
 
 class Primary:
@@ -37,7 +43,7 @@ class Primary:
         bus: Bus,
         publish: Callable[[Event], None],
     ) -> None:
-        self.listeners = Listeners(settings.addresses, settings.socket_mode)
+        self.listeners = Listeners(_addresses(settings), settings.socket_mode)
         if settings.policy == "sticky" and any(a.kind == "unix" for a in self.listeners.bound):
             self.listeners.close()
             self.listeners.remove_files()
@@ -48,7 +54,12 @@ class Primary:
         self.scoreboard = Scoreboard()
         self.supervisor = Supervisor(settings, workers)
         self.bus = bus
-        self.publish = publish
+        self.admin_address: str | None = None
+        self.journal = Journal()
+        self.retired_metrics = Totals()
+        self.leaving = False  # It is stopping, or soon will.
+        self.on_leaving: Callable[[], None] = lambda: None
+        self._publish = publish
         self.workers: dict[int, Worker] = {}
         self.templates: dict[int, Template] = {}
         self.finished = asyncio.Event()
@@ -56,6 +67,7 @@ class Primary:
         self.settings = settings
         self._origin = origin
         self._loop = asyncio.get_running_loop()
+        self.born = self._loop.time()
         self._events: deque[events.Event] = deque()
         self._reporting = False
         self._timer: asyncio.TimerHandle | None = None
@@ -67,6 +79,8 @@ class Primary:
         self.switchboard = Switchboard(
             settings, bus._end, lambda id: self.workers[id]._in_flight(), self._on_missed
         )
+        self._hangs = Hangs(settings.hang_timeout, self.workers, self.publish)
+        self._look()
 
     @property
     def serving(self) -> list[Worker]:
@@ -75,6 +89,28 @@ class Primary:
     @property
     def serving_template(self) -> Template | None:
         return self.templates.get(self.supervisor.generation or 0)
+
+    @property
+    def why_not_ready(self) -> str | None:
+        if self.leaving:
+            return "stopping"
+        if self.supervisor.generation is None:
+            return "starting"
+        return None if self.serving else "no worker is serving"
+
+    def leave(self) -> None:
+        if not self.leaving:
+            self.leaving = True
+            self.on_leaving()
+
+    def publish(self, event: Event) -> None:
+        self.journal.note(event)
+        self._publish(event)
+
+    def _look(self) -> None:
+        self._next_look = self._loop.call_later(LOOK_EVERY, self._look)
+        self._hangs.look(self._loop.time())
+        self.distribution.even_out(self._loop.time())
 
     async def change(self, request: Callable[[int], events.Event]) -> None:
         if failure := await self.ask(request):
@@ -109,6 +145,7 @@ class Primary:
             while self._events:
                 event = self._events.popleft()
                 if isinstance(event, events.Stop | events.Abort):
+                    self.leave()
                     self.distribution.stop()
                 for action in self.supervisor.handle(event, self._loop.time()):
                     self._perform(action)
@@ -172,6 +209,8 @@ class Primary:
                 self.notify(text, logging.INFO)
             case actions.Finish():
                 self.listeners.remove_files()
+                self._next_look.cancel()
+                self._hangs.close()
                 self.distribution.finish()
                 self.scoreboard.close()
                 self.finished.set()
@@ -225,3 +264,12 @@ class Primary:
         worker = self.workers[id]
         self.notify(f"Worker {id} has missed messages on the bus, so its caches may be stale.")
         self.recycle(worker, "missed messages")
+
+
+def _addresses(settings: Settings) -> list[Address]:
+    """Sockets that systemd passes in take the place of ours, unless `bind` picks among them."""
+    wanted = settings.addresses
+    if not wanted or any(each.kind == "fd" for each in wanted):
+        return wanted
+    admin = settings.admin and address(str(settings.admin))
+    return [passed for passed in systemd.take_sockets() if passed != admin] or wanted

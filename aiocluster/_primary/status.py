@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from .._channel.scoreboard import CONNECTIONS, ENDED
-from .._os import memory
+from .._os import memory, processes
 from .._os.listeners import spell
 from .primary import Primary
 from .worker import Worker
@@ -17,6 +17,9 @@ def snapshot(primary: Primary) -> dict[str, Any]:
         "name": primary.settings.name,
         "pid": os.getpid(),
         "addresses": [spell(address) for address in primary.listeners.bound],
+        "admin": primary.admin_address,
+        "uptime": round(asyncio.get_running_loop().time() - primary.born, 3),
+        "ready": primary.why_not_ready is None,
         "policy": primary.settings.policy,
         "moved": primary.distribution.moved,
         "queued": dealer.held if (dealer := primary.distribution.dealer) else 0,
@@ -25,6 +28,7 @@ def snapshot(primary: Primary) -> dict[str, Any]:
         "preloaded": template is not None and template.preload is not False,
         "not_preloaded_because": template and template.hazard,
         "workers": [_row(worker) for worker in primary.workers.values() if worker.pid],
+        "events": list(primary.journal.recent),
     }
 
 
@@ -39,6 +43,8 @@ def _row(worker: Worker) -> dict[str, Any]:
         "connections": worker._counters()[CONNECTIONS],
         "in_flight": worker._in_flight(),
         "requests": worker._counters()[ENDED],
+        "lag": worker._lag(),
+        "cpu": round(processes.cpu_seconds(worker.pid), 4),
         "memory": memory.own_memory(worker.pid),
     }
 

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from io import FileIO
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,13 +16,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from .._bus.bus import DEFAULT_TIMEOUT
 from .._channel import control, frames
 from .._channel.courier import Courier
-from .._channel.scoreboard import BEGUN, ENDED, SERVING, Slot
+from .._channel.questions import Questions
+from .._channel.scoreboard import BEGUN, ENDED, HEARTBEAT, LAG, SERVING, Slot
 from .._core import events
+from .._core.hangs import BEAT_EVERY
+from .._core.merging import Family
 from .._errors import ClusterError, Failure, WorkerGoneError
 from .._events import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted
 from .._log import log
 from .._os import processes
 from .._os.descriptors import private
+from .._os.stacks import Stacks
+from . import metrics
 
 if TYPE_CHECKING:
     from .primary import Primary
@@ -53,7 +59,10 @@ class Worker:
         self._pidfd: FileIO | None = None
         self._failure: Failure | None = None
         self._reason: str | None = None  # Why we asked it to end.
-        self._has_served = self._killed = self._dead = False
+        self._has_served = self._killed = self._dead = self._hung = False
+        self._stacks: Stacks | None = None
+        self._metrics: list[Family] = []  # As it last reported them.
+        self._scraping: asyncio.Task[None] | None = None
         self._wants_removal = False
         self._quiet = asyncio.Event()  # It will begin no more requests on idle connections.
         with contextlib.ExitStack() as on_error:
@@ -62,6 +71,7 @@ class Worker:
             self._slot = primary.scoreboard.claim()
             on_error.pop_all()
         self._channel = control.Channel(ends[0], self._on_frame, self._on_channel_end)
+        self._questions = Questions(self._channel)
         self._courier = Courier(self._channel)
         primary.switchboard.attach(id, ends[2])
         template.fork(frames.Fork(id, index, self._slot), [ends[1], ends[3]])
@@ -114,6 +124,24 @@ class Worker:
         counters = self._counters()
         ended = counters[ENDED]  # First, or a request between the two reads would count as -1.
         return counters[BEGUN] - ended
+
+    def _lag(self) -> float:
+        if not (beat := self._counters()[HEARTBEAT]):
+            return 0.0
+        overdue = (time.monotonic_ns() - beat) / 1e9 - BEAT_EVERY
+        return round(max(self._counters()[LAG] / 1e9, overdue), 4)
+
+    async def _dump(self, *, all_threads: bool) -> str:
+        if self._stacks is None or self._dead:
+            return ""
+        return await self._stacks.dump(all_threads=all_threads)
+
+    async def _tell_cluster_metrics(self) -> None:
+        text = None
+        try:
+            text = await metrics.scrape(self._primary)
+        finally:
+            self._channel.send(frames.Tell("cluster", text))
 
     def _ask_for_removal(self) -> asyncio.Future[Failure | None]:
         return self._primary.ask(lambda ticket: events.Remove(ticket, self.id))
@@ -179,12 +207,19 @@ class Worker:
                 if fds:
                     self._pidfd = private(FileIO(fds[0]))
                     self._loop.add_reader(fds[0], self._on_death)
+                    self._stacks = Stacks(pid, fds[1])
                 self._primary.publish(WorkerStarted(self))
             case frames.Ready():
                 self._primary.report(events.Ready(self.id))
             case frames.Failed(summary, traceback):
                 self._failure = Failure(summary, traceback)
-            case frames.ReplaceMe(reason):
+            case frames.Ask("cluster"):
+                self._scraping = asyncio.create_task(self._tell_cluster_metrics())
+            case frames.Tell(topic, report):
+                if topic == "metrics":
+                    self._metrics = report
+                self._questions.on_answer(topic, report)
+            case frames.ReplaceMe(reason) if not (reason == "SIGTERM" and self._primary.leaving):
                 self._primary.recycle(self, reason)
             case frames.RemoveMe():
                 self._remove_at_its_own_request()
@@ -235,16 +270,21 @@ class Worker:
         self.state = "exited"
         self._quiet.set()
         self._courier.on_death()
+        self._questions.close()
+        self._primary.retired_metrics.add(self._metrics, None)
+        self._metrics = []
+        last_words = f"\n{text}" if self._stacks and (text := self._stacks.close()) else ""
         ending = processes.describe_exit(status)
         asked = self._reason is not None
         clean = asked and not self._killed and not status
         if self._has_served and not self._killed:
             level = logging.DEBUG if clean else logging.WARNING
-            log.log(level, "Worker %d (pid %d) %s.", self.id, self.pid, ending)
+            log.log(level, "Worker %d (pid %d) %s.%s", self.id, self.pid, ending, last_words)
         if self.pid:
             code, number = (None, -status) if status and status < 0 else (status, None)
-            self._primary.publish(WorkerExited(self, code, number, self._reason or ending, asked))
+            reason = "hung" if self._hung else self._reason or ending
+            self._primary.publish(WorkerExited(self, code, number, reason, asked))
         when = "" if self._has_served else " before it was ready"
-        failure = self._failure or Failure(f"Worker {self.id} {ending}{when}.")
+        failure = self._failure or Failure(f"Worker {self.id} {ending}{when}.", last_words[1:])
         self._primary.forget(self, failure, clean=clean)
         self._template.once.leave(self)

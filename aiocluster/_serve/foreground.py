@@ -1,28 +1,34 @@
 """The blocking form: run a cluster until it stops, and end as a command would."""
 
 import asyncio
+import shlex
+import sys
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
 from .._errors import ClusterError
 from .._log import log
-from .._os.descriptors import raise_descriptor_limit
+from .._os.descriptors import occupy_standard_descriptors, raise_descriptor_limit
+from .._os.titles import set_title
 from .._primary.cluster import Cluster
+from .._primary.foreground import Foreground
 
 PrimaryFunction = Callable[[Cluster], Awaitable[object]]
 
 
 def run_in_foreground(cluster: Cluster, primary: PrimaryFunction | None) -> None:
+    occupy_standard_descriptors()
     raise_descriptor_limit()
+    set_title(cluster._settings.name, f"primary: {shlex.join(sys.orig_argv[1:])}")
     uvloop.run(_run(cluster, primary))
     if not cluster._primary.stopped_cleanly:
         raise SystemExit(1)
 
 
 async def _run(cluster: Cluster, primary: PrimaryFunction | None) -> None:
-    with cluster._in_foreground():
-        cluster._begin()  # First, so that the template is forked before `primary` opens anything.
+    # This forks the template, which must be before `primary` opens anything.
+    async with Foreground(cluster).running():
         if primary is None:
             await cluster._run_to_end()
             return

@@ -12,25 +12,33 @@ from .values import choice, integer, positive_seconds, seconds, unless
 
 MAX_WORKERS = 1024
 
-_USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
+USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
 _NEEDS = {"keyfile": "certfile", "client_ca": "certfile", "client_cert": "client_ca"}
 _OFF = "off 0 false no none"
 _POLICY = choice("balanced", "shared", "round-robin", "sticky")
 _SURGE = unless("auto", integer(1, MAX_WORKERS))
 
 
-def _setting(default: object, parse: Callable[[object], object], help: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "help": help})
+def _setting(default: object, parse: Callable[[object], object], help: str, more: str = "") -> Any:
+    """`more` is Markdown, for the reference page alone."""
+    return field(default=default, metadata={"parse": parse, "help": help, "more": more})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host: str = _setting("127.0.0.1", values.host, "The address to listen on.")
+    host: str = _setting(
+        "127.0.0.1",
+        values.host,
+        "The address to listen on.",
+        "A name is listened on at each of its addresses. `::` takes IPv4 too, unless the same "
+        "port is also bound for IPv4.",
+    )
     port: int = _setting(8000, values.port, "The port to listen on; 0 picks a free one.")
     bind: str | Sequence[str] | None = _setting(
         None,
         values.addresses,
         "Instead of host and port, any number of host:port, [::1]:port, unix:PATH or fd:N.",
+        "The flag can be repeated. A stale Unix socket file is replaced, and a live one is not.",
     )
     socket_mode: int | None = _setting(
         None, values.file_mode, "The permissions of a Unix socket's file, in octal."
@@ -39,19 +47,26 @@ class Settings:
         None,
         unless("auto", integer(1, MAX_WORKERS)),
         "How many workers to run. By default, one for each usable core.",
+        "That is the lesser of the CPU affinity and the cgroup quota, rounded up, and at most 8"
+        " in a container with no quota. At most 1,024.",
     )
     policy: str = _setting(
         "balanced",
         lambda value: _POLICY(str(value).strip().replace("_", "-").replace(" ", "-")),
         "How connections reach the workers: balanced, shared, round-robin or sticky.",
+        "See [policies](policies.md).",
     )
     interface: str | None = _setting(
         None,
         unless("auto", choice("aiohttp", "asgi", "streams")),
         "How to call the app. By default, its type or signature tells.",
+        "It is `aiohttp`, `asgi` or `streams`.",
     )
     certfile: str | os.PathLike[str] | None = _setting(
-        None, values.path, "Serve TLS with this PEM certificate chain. A reload reads it again."
+        None,
+        values.path,
+        "Serve TLS with this PEM certificate chain. A reload reads it again.",
+        "See [TLS](engines.md#tls).",
     )
     keyfile: str | os.PathLike[str] | None = _setting(
         None, values.path, "The certificate's private key, if that is not in certfile."
@@ -63,11 +78,13 @@ class Settings:
         "required",
         choice("required", "optional"),
         "With client_ca, whether a client must have a certificate.",
+        "It is `required` or `optional`.",
     )
     trusted_proxies: str | Sequence[str] | None = _setting(
         None,
         values.networks,
         "Whose X-Forwarded-For and -Proto count: addresses, networks, unix or *.",
+        "See [proxies](engines.md#behind-a-proxy).",
     )
     root_path: str | None = _setting(
         None, values.path_prefix, "For ASGI: the prefix that a proxy has taken off each path."
@@ -76,32 +93,55 @@ class Settings:
         None,
         unless("auto", values.boolean),
         "Whether to load the app once, before forking. By default, when that is safe.",
+        "See [preloading](guide.md#preloading).",
     )
     surge: int | None = _setting(
         None,
         lambda value: MAX_WORKERS if str(value).strip().lower() == "all" else _SURGE(value),
         "How many new workers a reload runs beside the old. By default, all that memory allows.",
+        "It is a number, or `all`.",
     )
     ready_timeout: float = _setting(
         60.0, positive_seconds, "Seconds for the app to load, and for a worker to start."
     )
-    stop_timeout: float = _setting(20.0, seconds, "Seconds for work in flight at a stop.")
+    stop_timeout: float = _setting(
+        20.0, seconds, "Seconds for work in flight at a stop.", "It includes `stop_delay`."
+    )
     retire_timeout: float = _setting(
         300.0, seconds, "Seconds for work in flight when a worker is replaced."
     )
     kill_timeout: float = _setting(
         5.0, positive_seconds, "Seconds from cancelling what is left of that work to SIGKILL."
     )
-    linger_timeout: float = _setting(30.0, seconds, "Seconds that a drain waits for event streams.")
+    linger_timeout: float = _setting(
+        30.0, seconds, "Seconds that a drain waits for streams and idle TLS connections."
+    )
+    stop_delay: float | None = _setting(
+        None,
+        unless("auto", seconds),
+        "Seconds to serve on after SIGTERM, with /readyz failing. By default 0, or 5 under "
+        "Kubernetes.",
+    )
+    hang_timeout: float | None = _setting(
+        30.0,
+        unless(_OFF, positive_seconds),
+        "Seconds that a worker's event loop may be blocked before the worker is killed.",
+        "0 or `off` turns that off.",
+    )
     keepalive_timeout: float = _setting(
         75.0, positive_seconds, "Seconds that an idle connection stays open."
     )
-    header_timeout: float = _setting(30.0, positive_seconds, "Seconds for a whole request head.")
+    header_timeout: float = _setting(
+        30.0, positive_seconds, "Seconds for a whole request head, or a TLS handshake."
+    )
     body_timeout: float = _setting(
         60.0, positive_seconds, "Seconds without progress in reading or writing a body."
     )
     max_requests: int | None = _setting(
-        None, unless(_OFF, integer(1, 10**15)), "Replace a worker after this many requests."
+        None,
+        unless(_OFF, integer(1, 10**15)),
+        "Replace a worker after this many requests.",
+        "See [recycling](deploying.md#recycling). 0 is off.",
     )
     max_memory: int | None = _setting(
         None, unless(_OFF, values.size), "Replace a worker whose own memory grows past this size."
@@ -113,7 +153,10 @@ class Settings:
         512 * 2**20, values.size, "The most memory that the shared state may take."
     )
     redis: str | None = _setting(
-        None, values.redis_url, "Share state, locks and broadcasts between hosts through this URL."
+        None,
+        values.redis_url,
+        "Share state, locks and broadcasts between hosts through this URL.",
+        "See [Redis](redis.md). It needs `name`.",
     )
     offload_workers: int = _setting(
         2, integer(1, 256), "The most helper processes that each worker starts for offload()."
@@ -122,18 +165,42 @@ class Settings:
         None,
         values.switch_or_paths,
         "Reload when Python files change: in the app's directory, or under these paths.",
+        "See [watch mode](deploying.md#watch-mode).",
     )
     name: str | None = _setting(
         None, values.name, "What commands call it by, and what prefixes its keys in Redis."
     )
     control: bool | str | None = _setting(
-        None, values.switch_or_path, "The path of the control socket, or false for none."
+        None,
+        values.switch_or_path,
+        "The path of the control socket, or false for none.",
+        "It is on, except in the `async with` form.",
+    )
+    admin: str | int | None = _setting(
+        None,
+        unless("off false no none", values.address_or_port),
+        "Where the primary answers /livez, /readyz and /metrics. A bare port is on 127.0.0.1.",
+        "See [operations](operations.md#probes-and-metrics).",
+    )
+    access_log: bool = _setting(False, values.boolean, "Whether to log each HTTP request.")
+    log_format: str = _setting(
+        "text",
+        choice("text", "json"),
+        "How records are written, if the app has no handler.",
+        "It is `text` or `json`.",
     )
     log_level: str = _setting(
         "info",
         choice("debug", "info", "warning", "error", "critical"),
         "The lowest level that is logged.",
     )
+
+    @property
+    def stop_delay_here(self) -> float:
+        if self.stop_delay is not None:
+            return self.stop_delay
+        # It sends SIGTERM and takes the pod out of service at once, and the second takes a while.
+        return min(5.0, self.stop_timeout / 2) if "KUBERNETES_SERVICE_HOST" in os.environ else 0.0
 
     @property
     def scheme(self) -> str:
@@ -169,7 +236,7 @@ def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str
         },
         variable,
     )
-    for name, usual in _USUAL_VARIABLES.items():
+    for name, usual in USUAL_VARIABLES.items():
         if name not in explicit | ambient and usual in variables:
             ambient[name] = parse_setting(name, variables[usual], usual)
     if explicit.keys() & {"host", "port"}:
@@ -179,6 +246,11 @@ def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str
         raise SettingsError(
             f"{spell('redis')} needs {spell('name')}, which prefixes every key. "
             "Give the same one to each cluster that should share state."
+        )
+    if settings.stop_delay and settings.stop_delay >= settings.stop_timeout:
+        raise SettingsError(
+            f"{spell('stop_timeout')} includes {spell('stop_delay')}, so it must be longer than "
+            f"{settings.stop_delay:g} s."
         )
     for name, needed in _NEEDS.items():
         if name in ambient | explicit and not getattr(settings, needed):

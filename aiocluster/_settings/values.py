@@ -178,6 +178,12 @@ def address(text: str) -> Address:
         raise ValueError("addresses like host:port, [::1]:port, unix:PATH or fd:N") from None
 
 
+def address_or_port(value: object) -> str:
+    text = str(value).strip()
+    address(text := f"127.0.0.1:{text}" if text.isdecimal() else text)
+    return text
+
+
 def addresses(value: object) -> list[str]:
     texts = _items(value)
     for text in texts:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import faulthandler
 import gc
 import json
 import os
@@ -13,6 +14,7 @@ from typing import NoReturn
 from .. import _role
 from .._channel import frames
 from .._os import inheritance, processes
+from .._os.descriptors import occupy_standard_descriptors
 from .._worker.process import disown_finalizers
 from .bytecode import distrust_older_bytecode
 from .loading import Given, Script
@@ -22,6 +24,8 @@ from .template import Template
 def run_fresh() -> NoReturn:
     """In a new interpreter."""
     processes.leave_signals_to_primary()
+    occupy_standard_descriptors()
+    faulthandler.enable(2)
     _role.supervised = True
     order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
     if order["protocol"] != frames.PROTOCOL:

@@ -18,9 +18,11 @@ from .. import _role
 from .._channel import control, frames
 from .._channel.scoreboard import DRAINING, Scoreboard, Slot
 from .._errors import Failure, SettingsError
+from .._log import configure_logging
 from .._os import inheritance, processes
 from .._os.certificates import load_context
 from .._os.descriptors import private, raise_descriptor_limit
+from .._os.titles import set_title
 from .._settings import DECLARED, Settings
 from .._worker import hooks, kinds
 from .._worker import process as worker
@@ -65,6 +67,9 @@ class Template:
     def run(self, *, judge: bool) -> NoReturn:
         """With `judge`, it checks that the app is safe to preload, unless a setting decides."""
         raise_descriptor_limit()
+        settings = self._settings
+        configure_logging(settings.log_level, settings.log_format, "template")
+        set_title(settings.name, f"template, generation {self._order.generation}")
         try:  # Here, so that every worker has the same certificate and resumes the same sessions.
             self._tls = load_context(self._settings)
         except SettingsError as error:

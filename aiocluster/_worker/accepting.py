@@ -11,8 +11,6 @@ from .._os.descriptors import private
 from .._os.listeners import count_queued
 from .._os.processes import cpu_if_runnable
 
-_SWAMPED_FOR = 0.01
-
 
 def start_accepting(
     fds: list[int], engine: Engine, policy: str, scoreboard: Scoreboard, slot: int
@@ -42,7 +40,6 @@ class Balanced(Acceptor):
         self._scoreboard = scoreboard
         self._slot: Slot = scoreboard[slot]
         self._sharer = Sharer(cpu_if_runnable)
-        self._had = 0  # Connections, when its last turn began.
 
     def resume(self) -> None:
         if not any(map(count_queued, self._listeners)):
@@ -56,25 +53,17 @@ class Balanced(Acceptor):
         # Before the queue is counted, so that no connection is counted both there and here.
         rows = self._scoreboard.rows(SERVING, CONNECTIONS, HEARTBEAT, ASIDE_UNTIL)
         peers = [row[:3] for row in rows if row[0] and row[0] != me and row[3] < now]
-        allowed = BATCH + 1
+        allowed = BATCH
         if peers:
             if not (queued := count_queued(listener)):
                 self._sharer.relieve()
                 return
             allowed = self._sharer.allowance(mine, peers, queued, now / 1e9)  # type: ignore[arg-type]
-        if not allowed:
+        if allowed:
+            self._accept(listener, family, min(allowed, BATCH))
+        else:
             self.pause(HOLD)
-            return
-        more = self._accept(listener, family, min(allowed, BATCH)) and allowed > BATCH
-        # Its connections end as fast as it takes them, and more are waiting. That is work to
-        # share, even with a peer that holds many idle ones.
-        if more and mine < self._had + BATCH // 2:
-            self._stand_aside(_SWAMPED_FOR)
-        self._had = mine
 
     def _wait_for_room(self) -> None:
-        self._stand_aside(2 * RETRY_AFTER)
+        self._slot[ASIDE_UNTIL] = monotonic_ns() + int(2 * RETRY_AFTER * 1e9)
         super()._wait_for_room()
-
-    def _stand_aside(self, seconds: float) -> None:
-        self._slot[ASIDE_UNTIL] = monotonic_ns() + int(seconds * 1e9)

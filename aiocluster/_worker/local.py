@@ -13,7 +13,7 @@ from .._bus.hub.memory import MemoryBackend
 from .._bus.worker import end
 from .._errors import ClusterError
 from .._settings import Settings
-from . import current, offloading
+from . import current, offloading, reports
 
 _WORKER = 1
 
@@ -40,10 +40,11 @@ class OneProcess:
         for type in end.inbox.handlers:
             end.announce(type)
         current.current = me = current.CurrentWorker(_WORKER, 0, 1, lambda _: me.draining.set())
+        reports.scrape = _scrape
         offloading.run = lambda job: asyncio.to_thread(offloading.perform, job)
 
     async def close(self) -> None:
-        current.current = offloading.run = None
+        current.current = offloading.run = reports.scrape = None
         self._backend.close()
         work = [*end.inbox.work, *self._primary.inbox.work]
         for each in (end, self._primary):
@@ -57,6 +58,12 @@ class OneProcess:
                 task.get_loop().call_soon_threadsafe(task.cancel)
         here = asyncio.get_running_loop()
         await asyncio.gather(*(t for t in work if t.get_loop() is here), return_exceptions=True)
+
+
+async def _scrape() -> str:
+    from prometheus_client import generate_latest
+
+    return generate_latest().decode()
 
 
 class _AnyThreadHub(Hub):

@@ -12,8 +12,8 @@ from operator import not_
 
 from .._channel import frames
 from .._channel.control import Channel
-from .._engines.base import Engine, Host, Luggage, WebConnection
-from .._os.accepting import STREAM, Socket
+from .._engines.base import Activity, Engine, Host, Luggage, WebConnection
+from .._os.accepting import STREAM, Socket, home_of
 
 MAX_BATCH = 128  # Taking one over stalls the receiver's requests for a few milliseconds.
 MAX_BATCH_BYTES = 96 * 1024  # Of pipelined input. In base64, it still fits in a frame.
@@ -39,6 +39,16 @@ class Mover:
         """Pass on the next busy connections that finish a request."""
         self._to_shed, self._shed_until = count, self._loop.time() + SHED_WITHIN
         self._host.mover = self._offer_if_busy
+
+    def send_home(self, index: int, indexes: list[int]) -> None:
+        """Or a sticky client would meet one worker on this connection, and another on its next."""
+        host = self._host
+        strangers = {c for c in host.connections if home_of(c.sock, indexes) != index}
+        host.mover = None
+        if strangers and not host.tls:
+            host.mover = lambda connection: connection in strangers and self.offer(connection)
+            for connection in host.doing(Activity.IDLE):
+                connection.move_if_idle()
 
     def _offer_if_busy(self, connection: WebConnection) -> bool:
         if not self._to_shed or self._loop.time() > self._shed_until:

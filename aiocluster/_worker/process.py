@@ -13,11 +13,12 @@ from typing import Any, NoReturn
 
 from .._bus.worker import end
 from .._channel import control, frames
+from .._channel.scoreboard import HEARTBEAT
 from .._engines.wire import Loop
 from .._log import log
-from .._os import inheritance, processes
+from .._os import inheritance, processes, stacks
 from .._os.descriptors import private
-from . import offloading
+from . import offloading, reports
 from .runtime import App, Birth, Runtime
 
 _DEFAULT_GC_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and after it.
@@ -35,8 +36,13 @@ def begin(birth: Birth, lifeline: int) -> None:
     private(birth.control)
     private(birth.bus)
     # From us and not the template, so that the primary can watch us even if the template dies.
-    with processes.watch(os.getpid()) as pidfd, contextlib.suppress(ConnectionError):
-        control.send(birth.control, frames.Hello(os.getpid()), [pidfd])
+    with (
+        processes.watch(os.getpid()) as pidfd,
+        stacks.enable() as pipe,
+        contextlib.suppress(ConnectionError),
+    ):
+        control.send(birth.control, frames.Hello(os.getpid()), [pidfd, pipe])
+    birth.show(birth.index)
     disown_finalizers()
     inheritance.reseed()
     pid = os.getpid()
@@ -50,6 +56,7 @@ def run(birth: Birth, app: App) -> NoReturn:
     if gc.get_threshold()[0] in _DEFAULT_GC_THRESHOLDS:
         # The live objects of one turn's requests would set off a collection that frees nothing.
         gc.set_threshold(10_000)
+    _regain_terminal()
     loop = Loop()
     asyncio.set_event_loop(loop)
     main = loop.create_task(live())
@@ -60,7 +67,17 @@ def run(birth: Birth, app: App) -> NoReturn:
             # asyncio lets these out of any task. The requests in flight should not pay for it.
             log.exception("A task tried to exit the worker, which goes on.")
     loop.run_until_complete(_end_leftovers(birth.settings.kill_timeout / 4))
+    birth.scoreboard[birth.slot][HEARTBEAT] = 0  # Slow exit hooks are no blocked loop.
     _exit(main.result())
+
+
+def _regain_terminal() -> None:
+    """For breakpoint(). A script that is run again gets no standard input while it loads."""
+    with contextlib.suppress(OSError):
+        if os.isatty(2) and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+            terminal = os.open("/proc/self/fd/2", os.O_RDONLY | os.O_NOCTTY)
+            os.dup2(terminal, 0)
+            os.close(terminal)
 
 
 async def _end_leftovers(timeout: float) -> None:
@@ -97,7 +114,7 @@ def _leave_worker_behind(worker: int) -> None:
     """In a child that the app forks, such as a process pool's."""
     if os.getppid() == worker:
         end.disconnect()
-        offloading.run = None
+        offloading.run = reports.scrape = None
         signal.set_wakeup_fd(-1)
         for number in processes.PRIMARY_SIGNALS:
             signal.signal(number, signal.SIG_DFL)

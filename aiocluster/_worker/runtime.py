@@ -14,14 +14,17 @@ from .._bus.link import Link
 from .._bus.worker import end
 from .._channel import frames
 from .._channel.control import Channel
+from .._channel.questions import Questions
 from .._channel.scoreboard import DRAINING, Scoreboard
 from .._engines.base import Activity, Engine, Host
+from .._engines.meter import Meter
 from .._errors import Failure, WorkerGoneError
 from .._log import configure_logging, log
 from .._os.accepting import Acceptor
 from .._os.descriptors import private_source
+from .._os.titles import set_title
 from .._settings import Settings
-from . import current, hooks, jobs, kinds, moving, offloading
+from . import current, hooks, jobs, kinds, moving, offloading, reports
 from .accepting import start_accepting
 from .draining import Drain
 from .recycling import watch_limits
@@ -44,6 +47,13 @@ class Birth:
     slot: int
     tls: ssl.SSLContext | None
 
+    def show(self, index: int) -> None:
+        """In the log, and in `ps`."""
+        settings = self.settings
+        configure_logging(settings.log_level, settings.log_format, f"worker {self.id}")
+        role = f"worker {self.id}, index {index}, generation {self.generation}"
+        set_title(settings.name, role)
+
 
 @dataclass(frozen=True)
 class App:
@@ -64,6 +74,8 @@ class Runtime:
             birth.id, birth.index, birth.generation, self._channel.send
         )
         self._mover = moving.Mover(self._channel, self._host)
+        self._questions = Questions(self._channel)
+        reports.scrape = self._scrape
         self._starting = asyncio.current_task()
         self._engine: Engine | None = None
         self._acceptor: Acceptor | None = None
@@ -92,14 +104,29 @@ class Runtime:
             log.exception("The app raised while cleaning up.")
             code = 1
         await self._catch_up()
+        await self._tell_last_metrics()
         return code
+
+    async def _scrape(self) -> str:
+        """From any thread's loop."""
+        asked = asyncio.run_coroutine_threadsafe(self._questions.ask("cluster"), self._loop)
+        if (text := await asyncio.wrap_future(asked)) is None:
+            raise WorkerGoneError("The primary has gone, or could not gather the metrics.")
+        return str(text)
+
+    async def _tell_last_metrics(self) -> None:
+        if families := reports.own_metrics(self._host):
+            sent = asyncio.Event()
+            self._channel.send(frames.Tell("metrics", families), then=sent.set)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(sent.wait(), self._settings.kill_timeout / 4)
 
     async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
         try:
             self._link.read()  # The list of the other workers is there already.
             interface = self._settings.interface
             target = await kinds.build(app.target, interface, app.kwargs)
-            configure_logging(self._settings.log_level, f"worker {self._me.id}")
+            self._birth.show(self._me.index)
             end.inbox.open()
             await self._run_once_jobs()
             for lifespan in dict.fromkeys(filter(None, [*hooks.lifespans, app.lifespan])):
@@ -118,9 +145,11 @@ class Runtime:
         finally:
             self._starting = None
         # From here on, handlers see the context variables that the start-up set.
+        self._birth.show(self._me.index)  # The app may have set up its logging since.
         self._host.begin_serving()
         end.inbox.context = self._host.context
         self._link.listen()
+        self._link.flush()  # The hub must know our handlers before it deals any job.
         self._channel.send(frames.Ready())
         return True
 
@@ -177,12 +206,22 @@ class Runtime:
                 self._may_run_once.set_result(run)
             case frames.Reindex(index):
                 self._me.index = index
+                self._birth.show(index)
+            case frames.Ask("stacks"):
+                self._channel.send(frames.Tell("stacks", reports.stacks(self._host)))
+            case frames.Ask("metrics"):
+                self._host.meter = self._host.meter or Meter()
+                self._channel.send(frames.Tell("metrics", reports.own_metrics(self._host)))
+            case frames.Tell(topic, report):
+                self._questions.on_answer(topic, report)
             case frames.Deal() | frames.Move() if self._engine and self._acceptor:
                 if fds is None:
                     self._acceptor.complain_of_no_room()
                 moving.take(frame, fds, self._channel, self._engine)
             case frames.Moved(taken):
                 self._mover.on_answer(taken)
+            case frames.Seating(indexes) if self._drain is None:
+                self._mover.send_home(self._me.index, indexes)
             case frames.Shed(count) if self._drain is None:
                 self._mover.shed(count)
             case frames.Drain(timeout, stopping):
@@ -192,6 +231,7 @@ class Runtime:
         log.warning("The primary has gone. Finishing the work in flight.")
         self._begin_drain(self._settings.stop_timeout, stopping=True)
         self._mover.abandon()
+        self._questions.close()
 
     def _on_term(self) -> None:
         self._loop.call_later(TERM_PATIENCE, self._channel.send, frames.ReplaceMe("SIGTERM"))

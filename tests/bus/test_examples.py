@@ -114,7 +114,7 @@ async def test_heavy_endpoint_leaves_the_others_responsive(example):
     [helper] = children(*program.workers)
     os.kill(helper, signal.SIGSTOP)  # As if it took for ever.
     heavy = asyncio.create_task(fetch(program.port, "/primes/1000"))
-    await until(lambda: Path(f"/proc/{helper}/stat").read_text().split()[2] == "T")
+    await until(lambda: Path(f"/proc/{helper}/stat").read_text().rpartition(") ")[2][0] == "T")
     assert (await fetch(program.port)).body == b"Hello\n"
     assert not heavy.done()
     os.kill(helper, signal.SIGCONT)

@@ -101,7 +101,7 @@ async def test_busy_connections_are_evened_after_a_scale_up_and_then_left(tmp_pa
             await until(even)
             await asyncio.sleep(evening.SETTLE)
             moved = (await cluster.status())["moved"]
-            await asyncio.sleep(evening.SETTLE + evening.LASTING)
+            await asyncio.sleep(evening.SETTLE + evening.BRIEFLY)
             assert (await cluster.status())["moved"] == moved >= 12
         assert (traffic.lost, traffic.closed) == ([], 0)
 
@@ -126,6 +126,26 @@ async def test_thousands_arrive_while_every_worker_is_paused(launch, policy):
                 os.kill(pid, signal.SIGCONT)
             assert {(await client.response()).status for client in clients} == {200}
     await until(lambda: descriptor_count(program.pid) <= before)
+
+
+async def test_burst_of_hundreds_lands_evenly():
+    async with serve(handler, port=0, workers=4) as cluster, contextlib.AsyncExitStack() as stack:
+        await open_many(stack, cluster.port, 400)
+        assert await connections(cluster) == [100] * 4
+
+
+async def test_primary_keeps_descriptors_for_a_new_worker(launch):
+    program = await launch(
+        *(*RUN, f"{SAMPLE}:app", "--port=0", "--workers=1", "--policy=round-robin"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
+    )
+    port = await program.serving()
+    before = descriptor_count(program.pid)
+    with paused(*program.workers):
+        answers = [asyncio.create_task(fetch(port)) for _ in range(400)]
+        await until(lambda: descriptor_count(program.pid) >= before + 64)
+        os.kill(*program.workers, signal.SIGKILL)
+    assert {(await answer).status for answer in answers} == {200}
 
 
 async def test_round_robin_takes_turns():
@@ -165,6 +185,12 @@ async def test_sticky_clients_keep_their_index_and_only_a_dead_workers_move(tmp_
             now = await homes(cluster.port)
             assert [int((await client.ask()).body) for client in kept] == now
             assert all(old == new for old, new in zip(before, now, strict=True) if old < workers)
+        await cluster.scale(4)
+
+        async def are_home_again():
+            return [int((await client.ask()).body) for client in kept] == before
+
+        await until(are_home_again)
 
 
 @pytest.mark.parametrize("policy", DEALT)

@@ -74,8 +74,15 @@ def test_peer_that_missed_its_turn_counts_again_once_its_loop_moves():
     assert sharer.allowance(5, [(2, 0, 78)], 1, 4.002) == 1  # With less patience this time.
 
 
+@pytest.mark.parametrize(("growth", "helps"), [(0, True), (1, False)])
+def test_peer_is_helped_with_short_connections_but_left_those_that_last(growth, helps):
+    sharer = Sharer(lambda pid: None)
+    turns = [sharer.allowance(200, [(2, n * growth, n)], 3, n * sharing.HOLD) for n in range(50)]
+    assert list(map(bool, turns)) == [False] * 4 + [helps] * 46
+
+
 def look(evener, loads, seconds, start=0):
-    times = (start + n * evening.LOOK_EVERY for n in range(round(seconds / evening.LOOK_EVERY)))
+    times = (start + n * 0.2 for n in range(round(seconds / 0.2)))
     return [plan for now in times if (plan := evener.plan(loads, now))]
 
 
@@ -95,6 +102,15 @@ def test_small_or_brief_differences_move_nothing():
     for second in range(10):
         assert look(evener, {1: 32, 2: 0}, 0.6, second) == []
         assert look(evener, {1: 32, 2: 32}, 0.4, second + 0.6) == []
+
+
+def test_gaps_by_chance_move_nothing_and_a_small_one_that_lasts_does():
+    chance, evener = random.Random(1), Evener()
+    look(evener, dict.fromkeys(range(4), 50), start := evening.UNSETTLED_FOR)
+    for period in range(20):
+        loads = {id: sum(chance.random() < 0.5 for _ in range(100)) for id in range(4)}
+        assert look(evener, loads, 2, start + period * 2) == []
+    assert look(evener, {0: 54, 1: 50, 2: 50, 3: 46}, 21, start + 40) == [{0: -4, 3: 4}]
 
 
 @sizes

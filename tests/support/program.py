@@ -19,6 +19,7 @@ AS_ORDINARY_USER = (
     sys.executable,
 )
 POLICIES = ("balanced", "shared", "round-robin", "sticky")
+OPERATED = f"{APPS}/operated.py"
 SAMPLE = f"{APPS}/sample.py"
 
 

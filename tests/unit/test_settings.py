@@ -1,4 +1,5 @@
 import inspect
+import runpy
 from datetime import timedelta
 from pathlib import Path
 
@@ -27,6 +28,9 @@ from aiocluster._settings.values import Address
         ("preload", "no", False),
         ("host", "[::1]", "::1"),
         ("log_level", "DEBUG", "debug"),
+        *(("policy", name, "round-robin") for name in ("Round-Robin ", "round_robin")),
+        *(("admin", port, "127.0.0.1:9000") for port in (9000, " 9000", "127.0.0.1:9000")),
+        ("hang_timeout", "OFF", None),
         *(("socket_mode", mode, 0o660) for mode in (0o660, "660", "0660", "0o660")),
     ],
 )
@@ -48,6 +52,7 @@ def test_values_are_read_as_people_type_them(name, typed, value):
         ("host", "localhost:80"),
         ("socket_mode", 660),
         ("preload", "maybe"),
+        ("admin", True),
     ],
 )
 def test_wrong_value_names_its_source(name, typed):
@@ -87,7 +92,9 @@ def test_wrong_variable_is_named(monkeypatch):
 
 def test_every_setting_and_public_name_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    assert not [name for name in DECLARED if f"`{name}`" not in (docs / "settings.md").read_text()]
+    page = runpy.run_path(docs / "make_settings.py")["page"]()
+    assert page == (docs / "settings.md").read_text(), "Run `make docs`."
+    assert not [name for name in DECLARED if f"| `{name}` |" not in page]
     assert not [name for name in aiocluster.__all__ if name not in (docs / "api.md").read_text()]
 
 

@@ -36,6 +36,7 @@ class Hub:
     ) -> None:
         """`on_missed` is told of a worker that has missed messages, and must be replaced."""
         self.backend = backend
+        self.received = 0
         self.jobs = Jobs(self._tell, load, on_dropped)
         self._on_missed = on_missed
         self._on_dropped = on_dropped
@@ -45,6 +46,10 @@ class Hub:
         self._fanouts: dict[int, Fanout] = {}
         self._locks: dict[int, dict[int, str]] = {}  # By holder or waiter, and then by its call.
         self._deferred: dict[int, deque[tuple[Caller, str, list[Any]]]] = {}
+
+    @property
+    def backlog(self) -> int:
+        return sum(len(wire.unsent) for wire in self._wires.values())
 
     def connect(self, id: int, end: End, loop: asyncio.AbstractEventLoop) -> None:
         """An end in this process."""
@@ -94,6 +99,7 @@ class Hub:
             fanout.move_on()
 
     def receive(self, sender: int, envelopes: Sequence[Envelope]) -> None:
+        self.received += len(envelopes)
         for to, run in groupby(envelopes, _DESTINATION):
             if to >= 0:  # Passed on together, which is most of the speed of a flood.
                 passing = list(run)

@@ -68,6 +68,8 @@ class AiohttpConnection(AiohttpProtocol):
                 whole = serialize(response, keep_alive)  # type: ignore[arg-type]
             if whole is None:
                 keep_alive = await self._write(request, response)
+            else:
+                self.status = response._status
         except GeneratorExit:
             raise
         except BaseException as error:  # Even SystemExit, which would end the worker's loop.
@@ -105,6 +107,7 @@ class AiohttpConnection(AiohttpProtocol):
         client, secure = self.host.proxies.resolve(self.peername, chain, schemes)
         if client is not None:
             request._transport_peername = (client, 0)
+            self.forwarded_for = client
         if secure is not None:
             request._cache["scheme"] = "https" if secure else "http"
 

@@ -63,7 +63,7 @@ def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
 
 def _head(response: web.Response) -> bytes | None:
     status, headers = response._status, response._headers
-    if status < 200 or status in (204, 304) or _CONTENT_TYPE not in headers:
+    if not 200 <= status < 1000 or status in (204, 304) or _CONTENT_TYPE not in headers:
         return None
     for name in _OURS_TO_SET:
         if name in headers:

@@ -111,6 +111,7 @@ class Request(web.Request):
     async def _prepare_hook(self, response: web.StreamResponse) -> None:
         if self._payload_writer is self._protocol.writer:  # Or else our turn is over.
             self._protocol.response = response
+            self._protocol.status = response.status if 0 <= response.status < 1000 else 0
         if response._must_be_empty_body and response.status != 101 and self._method != "CONNECT":
             self._payload_writer.__class__ = BodylessWriter
         await super()._prepare_hook(response)

@@ -178,6 +178,7 @@ class AsgiConnection(HttpConnection):
         client, secure = self.host.proxies.resolve(self.peername, chain, schemes)
         if client is not None:
             scope["client"] = (client, 0)
+            self.forwarded_for = client
         if secure is not None:
             scope["scheme"] = "https" if secure else "http"
 

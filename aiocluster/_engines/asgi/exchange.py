@@ -144,7 +144,8 @@ class Exchange:
             head, length, dated, closes = heads.make(key, remember=False)
         else:
             head, length, dated, closes = known or heads.make(key, remember=True)
-        status, scope = key[0], self.scope
+        scope = self.scope
+        self._connection.status = status = key[0]
         keep_alive = (
             self._keep_alive and not closes and self._connection.may_keep_alive(self.expects)
         )

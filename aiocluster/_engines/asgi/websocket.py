@@ -244,6 +244,7 @@ class WebSocket(Exchange):
             raise ConnectionResetError("The client has gone.")
         self._write(self._handshake.serialize()[:-2] + lines + b"\r\n")
         self._accepted, self.activity = True, Activity.WEBSOCKET
+        self._connection.status = 101
         self._connection.attach()
         self._pinger = self._connection.host.loop.call_later(PING_EVERY, self._ping)
         self._connection.start_tunnel()

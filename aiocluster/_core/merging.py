@@ -1,0 +1,90 @@
+"""Joining the workers' metrics into the cluster's, so that no counter ever falls."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Sample = tuple[str, dict[str, str], float]
+_Series = tuple[str, tuple[tuple[str, str], ...]]
+_Buckets = dict[str, float]  # Each upper bound's running count.
+
+_SUMMED = ("counter", "histogram", "summary")
+
+
+class Family(NamedTuple):
+    name: str
+    type: str
+    help: str
+    samples: list[Sample]
+
+
+@dataclass
+class _Merged:
+    type: str
+    help: str
+    values: dict[_Series, float] = field(default_factory=dict)
+    buckets: dict[_Series, _Buckets] = field(default_factory=dict)
+
+    def samples(self) -> Iterator[Sample]:
+        for (name, labels), buckets in self.buckets.items():
+            yield from ((name, {**dict(labels), "le": le}, n) for le, n in buckets.items())
+        yield from ((name, dict(labels), value) for (name, labels), value in self.values.items())
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._families: dict[str, _Merged] = {}
+
+    def add(self, families: Iterable[Family], index: int | None) -> None:
+        """What cannot be summed is labelled with `index`, or without one left out."""
+        for name, type, help, samples in families:
+            merged = self._families.get(name)
+            if merged is None or merged.type != type:  # New code may give a name another meaning.
+                merged = self._families[name] = _Merged(type, help)
+            merged.help = help
+            histograms: dict[_Series, _Buckets] = {}
+            for sample, labels, value in samples:
+                if type not in _SUMMED or (type == "summary" and "quantile" in labels):
+                    if index is not None:
+                        label = "aiocluster_worker" if "worker" in labels else "worker"
+                        merged.values[_series(sample, labels | {label: str(index)})] = value
+                elif type == "histogram" and "le" in labels:
+                    others = {label: text for label, text in labels.items() if label != "le"}
+                    histograms.setdefault(_series(sample, others), {})[labels["le"]] = value
+                elif sample != f"{name}_created":
+                    series = _series(sample, labels)
+                    merged.values[series] = merged.values.get(series, 0) + value
+            for series, buckets in histograms.items():
+                merged.buckets[series] = _add_buckets(merged.buckets.get(series, {}), buckets)
+
+    def copy(self) -> "Totals":
+        twin = Totals()
+        for name, merged in self._families.items():
+            parts = merged.values.copy(), merged.buckets.copy()
+            twin._families[name] = _Merged(merged.type, merged.help, *parts)
+        return twin
+
+    def families(self) -> list[Family]:
+        return [
+            Family(name, merged.type, merged.help, samples)
+            for name, merged in self._families.items()
+            if (samples := list(merged.samples()))
+        ]
+
+
+def _series(sample: str, labels: dict[str, str]) -> _Series:
+    return sample, tuple(sorted(labels.items()))
+
+
+def _add_buckets(old: _Buckets, new: _Buckets) -> _Buckets:
+    if not old or old.keys() == new.keys():
+        return {le: old.get(le, 0) + count for le, count in new.items()}
+
+    # A reload has changed the bounds. Each side counts what it knows to be below each of them.
+    def below(buckets: _Buckets, le: str) -> float:
+        bounds = sorted(buckets, key=float)
+        rank = bisect_right(bounds, float(le), key=float)
+        return buckets[bounds[rank - 1]] if rank else 0
+
+    return {le: below(old, le) + below(new, le) for le in sorted(old | new, key=float)}

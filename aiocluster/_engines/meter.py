@@ -1,0 +1,72 @@
+"""Counting and timing requests, and the access log."""
+
+import logging
+from bisect import bisect_left
+from itertools import accumulate
+
+from .._core.merging import Family
+from .._log import access_log
+
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_CLASSES = ("none", "1xx", "2xx", "3xx", "4xx", "5xx")
+_MAX_LOGGED_BYTES = 2048  # Of a request's first line.
+
+
+class Meter:
+    __slots__ = ("_buckets", "_seconds", "_statuses")
+
+    def __init__(self) -> None:
+        self._statuses = [0] * 1000
+        self._buckets = [0] * (len(BOUNDS) + 1)
+        self._seconds = 0.0
+
+    def count(self, status: int, seconds: float) -> None:
+        """A `status` of 0 means that there was no response."""
+        self._statuses[status] += 1
+        if status != 101:  # A WebSocket's life is no latency.
+            self._buckets[0 if seconds <= 0.001 else bisect_left(BOUNDS, seconds)] += 1
+            self._seconds += seconds
+
+    def families(self) -> list[Family]:
+        requests, duration = "aiocluster_requests", "aiocluster_request_duration_seconds"
+        classes = [sum(self._statuses[at : at + 100]) for at in range(0, 1000, 100)]
+        classes[5:] = [sum(classes[5:])]
+        counts = list(accumulate(self._buckets))
+        bounds = [*map(str, BOUNDS), "+Inf"]
+        return [
+            Family(
+                requests,
+                "counter",
+                "Requests, by the class of their status.",
+                [
+                    (f"{requests}_total", {"status": name}, number)
+                    for name, number in zip(_CLASSES, classes, strict=True)
+                ],
+            ),
+            Family(
+                duration,
+                "histogram",
+                "From a request's head to the end of its response.",
+                [
+                    *(
+                        (f"{duration}_bucket", {"le": bound}, number)
+                        for bound, number in zip(bounds, counts, strict=True)
+                    ),
+                    (f"{duration}_count", {}, counts[-1]),
+                    (f"{duration}_sum", {}, self._seconds),
+                ],
+            ),
+        ]
+
+
+def log_access(client: str, line: bytes | bytearray, status: int, seconds: float) -> None:
+    if not access_log.isEnabledFor(logging.INFO):
+        return
+    request = line[:_MAX_LOGGED_BYTES].decode("latin-1")
+    if not (request.isascii() and request.isprintable()) or '"' in request or "\\" in request:
+        request = request.encode("unicode_escape").decode().replace('"', r"\x22")
+    text = f'{client} "{request}" {status or "-"} {seconds * 1000:.1f}ms'
+    # Not info(), which would search the stack for its caller.
+    record = access_log.makeRecord(access_log.name, logging.INFO, __file__, 0, text, (), None)
+    vars(record).update(client=client, request=request, status=status, duration=round(seconds, 6))
+    access_log.handle(record)

@@ -1,0 +1,68 @@
+"""Explaining blocked workers, and ending those that are hung."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from .._channel.scoreboard import HEARTBEAT
+from .._core.hangs import HangWatch, Verdict
+from .._events import Event, Notice
+from .._log import log
+from .._os.stacks import is_being_debugged
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+ANSWER_WITHIN = 1.0
+_NO_STACK = "It gave no stack, so it is paused, or is waiting inside the kernel."
+
+
+class Hangs:
+    def __init__(
+        self, timeout: float | None, workers: Mapping[int, Worker], publish: Callable[[Event], None]
+    ) -> None:
+        self._timeout = timeout
+        self._workers = workers
+        self._publish = publish
+        self._watch = HangWatch(timeout)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def look(self, now: float) -> None:
+        alive = (worker for worker in self._workers.values() if not worker._dead)
+        # A worker has no heartbeat until it is ready, or once its loop has ended.
+        beats = {worker.id: beat for worker in alive if (beat := worker._counters()[HEARTBEAT])}
+        for id, verdict in self._watch.look(beats, now):
+            task = asyncio.create_task(self._explain(self._workers[id], beats[id], verdict))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _explain(self, worker: Worker, beat: int, verdict: Verdict) -> None:
+        stack = await worker._dump(all_threads=verdict is Verdict.HUNG)
+        if worker._dead or is_being_debugged(worker.pid, stack):
+            return
+        who = f"Worker {worker.id} (pid {worker.pid})"
+        if verdict is Verdict.HUNG and worker._counters()[HEARTBEAT] == beat:
+            text = (
+                f"{who} has been blocked for {self._timeout:g} s, so it is killed (hang_timeout)."
+            )
+            log.error("%s\n%s", text, stack or _NO_STACK)
+            worker._hung = True
+            worker.kill()
+        elif verdict is Verdict.BLOCKED:
+            text = f"{who} has been blocked for about a second."
+            log.warning("%s\n%s", text, stack or _NO_STACK)
+            self._publish(Notice(text))
+
+
+async def stacks_of(worker: Worker) -> str:
+    title = f"Worker {worker.id} (index {worker.index}, pid {worker.pid}, {worker.state})"
+    if text := await worker._questions.ask("stacks", ANSWER_WITHIN):
+        return f"{title}\n\n{text}"
+    text = await worker._dump(all_threads=True)
+    return f"{title}\n\nIts loop is blocked, so there are only threads.\n{text or _NO_STACK}\n"

@@ -1,0 +1,75 @@
+"""The cluster's metrics: what the primary sees, and what the workers report."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from .._channel.scoreboard import CONNECTIONS
+from .._core.merging import Family
+
+if TYPE_CHECKING:
+    from .primary import Primary
+
+ANSWER_WITHIN = 0.5  # After that, a worker's last report stands.
+
+
+async def scrape(primary: Primary) -> str:
+    ready = [worker for worker in primary.workers.values() if worker._has_served]
+    await asyncio.gather(*(worker._questions.ask("metrics", ANSWER_WITHIN) for worker in ready))
+    totals = primary.retired_metrics.copy()
+    for worker in primary.workers.values():
+        totals.add(worker._metrics, worker.index if worker.state == "serving" else None)
+    return _render([*_seen_from(primary), *totals.families()])
+
+
+def _seen_from(primary: Primary) -> Iterator[Family]:
+    journal, hub, workers = primary.journal, primary.switchboard.hub, primary.workers.values()
+    states = Counter({"starting": 0, "serving": 0, "draining": 0})
+    states.update(worker.state for worker in workers)
+    connections = dict.fromkeys(range(primary.supervisor.wanted), 0)
+    in_flight = connections.copy()
+    for worker in workers:  # One that is draining counts under the index that it had.
+        index = worker.index
+        connections[index] = connections.get(index, 0) + worker._counters()[CONNECTIONS]
+        in_flight[index] = in_flight.get(index, 0) + worker._in_flight()
+    lags = {worker.index: worker._lag() for worker in primary.serving}
+    yield _gauge("workers", "Workers, by state.", states, "state")
+    yield _gauge(
+        "generation", "The generation that is serving.", primary.supervisor.generation or 0
+    )
+    yield _gauge("connections", "Open connections.", connections, "worker")
+    yield _gauge("requests_in_flight", "Requests that have begun.", in_flight, "worker")
+    yield _gauge("loop_lag_seconds", "How late the event loop is.", lags, "worker")
+    yield _counter("restarts", "Workers that were replaced.", journal.restarts, "reason")
+    yield _counter("reloads", "Reloads.", journal.reloads, "outcome")
+    yield _counter("connections_moved", "Between workers.", primary.distribution.moved)
+    yield _counter("bus_frames", "Messages, replies and state calls on the bus.", hub.received)
+    yield _gauge("bus_backlog_bytes", "What workers have yet to read of the bus.", hub.backlog)
+
+
+def _gauge(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
+    name = f"aiocluster_{name}"
+    if isinstance(values, Mapping):
+        return Family(name, "gauge", help, [(name, {label: str(k)}, v) for k, v in values.items()])
+    return Family(name, "gauge", help, [(name, {}, values)])
+
+
+def _counter(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
+    totals = _gauge(f"{name}_total", help, values, label)
+    return totals._replace(name=f"aiocluster_{name}", type="counter")
+
+
+def _render(families: list[Family]) -> str:
+    from prometheus_client import Metric, generate_latest
+
+    metrics = []
+    for name, type, help, samples in families:
+        metrics.append(metric := Metric(name, help, type))
+        for sample in samples:
+            metric.add_sample(*sample)
+    registry: Any = SimpleNamespace(collect=lambda: metrics)
+    return generate_latest(registry).decode()
