@@ -11,14 +11,14 @@ START = """\
 # Settings
 
 Each is a keyword of `serve()` (`stop_timeout=10`), a flag of `aiocluster run` (`--stop-timeout 10`)
-and a variable (`AIOCLUSTER_STOP_TIMEOUT=10`). The variable yields to the other two, and an empty one
-is unset. A wrong value is refused, with its source and what is accepted.
+and a variable (`AIOCLUSTER_STOP_TIMEOUT=10`). The variable yields to the other two, and an empty
+one is unset. A wrong value is refused, with its source and what is accepted.
 
 | Values | Are written |
 |---|---|
 | Times | `30`, `30s`, `500ms`, `5m`, `1h`, or a `timedelta` |
 | Sizes | Bytes, `512M`, `512MB` or `512MiB`. All units are powers of 1,024. |
-| Switches | `true`, `yes`, `on`, `1` and their opposites. As flags, `--preload` and `--no-preload`. |
+| Switches | `true`, `yes`, `on`, `1` and their opposites. As flags, like `--no-preload`. |
 | Lists | A list, or items with commas between them |
 
 Letter case and stray spaces do not matter, except inside paths and names.

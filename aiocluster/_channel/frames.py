@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, dataclass_transform
 
 MAX_FRAME_BYTES = 160 * 1024  # Under the default size of a socket's send buffer.
 
@@ -15,9 +15,11 @@ INCOMPATIBLE = 78
 _KINDS: dict[str, type["Frame"]] = {}
 
 
+@dataclass_transform()
 class Frame:
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+        # Each method that is generated costs every start some time.
+        _KINDS[cls.__name__] = dataclass(cls, repr=False)
 
 
 def encode(frame: Frame) -> bytes:
@@ -32,7 +34,6 @@ def decode(data: bytes) -> Frame:
 # From the primary to a template
 
 
-@dataclass(frozen=True)
 class Load(Frame):
     """With the lifeline and the scoreboard."""
 
@@ -41,7 +42,6 @@ class Load(Frame):
     settings: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class Fork(Frame):
     """With the worker's ends of its control and bus channels."""
 
@@ -53,25 +53,21 @@ class Fork(Frame):
 # From a template
 
 
-@dataclass(frozen=True)
 class Loaded(Frame):
     pass
 
 
-@dataclass(frozen=True)
 class Unsafe(Frame):
     """Loading the app left something that forked workers must not share."""
 
     reason: str
 
 
-@dataclass(frozen=True)
 class Reaped(Frame):
     worker: int
     status: int
 
 
-@dataclass(frozen=True)
 class Failed(Frame):
     """The app did not load or start. A worker sends it too."""
 
@@ -79,7 +75,6 @@ class Failed(Frame):
     traceback: str
 
 
-@dataclass(frozen=True)
 class Notice(Frame):
     """What the primary logs once for each generation. A worker sends it too."""
 
@@ -90,37 +85,31 @@ class Notice(Frame):
 # From the primary to a worker
 
 
-@dataclass(frozen=True)
 class Reindex(Frame):
     index: int
 
 
-@dataclass(frozen=True)
 class Serve(Frame):
     """With the listening sockets."""
 
 
-@dataclass(frozen=True)
 class Drain(Frame):
     timeout: float
     stopping: bool
 
 
-@dataclass(frozen=True)
 class Shed(Frame):
     """Pass on this many busy connections, each between two of its requests."""
 
     count: int
 
 
-@dataclass(frozen=True)
 class Seating(Frame):
     """Under `sticky`, the indexes that are served now. Pass on the clients of the others."""
 
     indexes: list[int]
 
 
-@dataclass(frozen=True)
 class RunOnce(Frame):
     """The answer to AskOnce: run the jobs, or go on because they have been run."""
 
@@ -130,39 +119,32 @@ class RunOnce(Frame):
 # From a worker
 
 
-@dataclass(frozen=True)
 class AskOnce(Frame):
     pass
 
 
-@dataclass(frozen=True)
 class OnceDone(Frame):
     pass
 
 
-@dataclass(frozen=True)
 class Hello(Frame):
     """With its pidfd, and the pipe on which its stacks come."""
 
     pid: int
 
 
-@dataclass(frozen=True)
 class Ready(Frame):
     pass
 
 
-@dataclass(frozen=True)
 class ReplaceMe(Frame):
     reason: str
 
 
-@dataclass(frozen=True)
 class RemoveMe(Frame):
     pass
 
 
-@dataclass(frozen=True)
 class Draining(Frame):
     """It has stopped accepting, and reading from its idle connections."""
 
@@ -170,12 +152,10 @@ class Draining(Frame):
 # Between the primary and a worker, either way
 
 
-@dataclass(frozen=True)
 class Ask(Frame):
     topic: str
 
 
-@dataclass(frozen=True)
 class Tell(Frame):
     """The answer to an Ask. A worker also tells its metrics as it ends."""
 
@@ -186,14 +166,12 @@ class Tell(Frame):
 # Connections on their way
 
 
-@dataclass(frozen=True)
 class Deal(Frame):
     """To a worker, with new connections. For each, its address family and its client's address."""
 
     clients: list[tuple[int, Any]]
 
 
-@dataclass(frozen=True)
 class Move(Frame):
     """From a worker, and on to another, with connections that are between requests.
 
@@ -203,14 +181,12 @@ class Move(Frame):
     luggage: list[tuple[str, float]]
 
 
-@dataclass(frozen=True)
 class Taken(Frame):
     """A worker's answer to a Deal or a Move."""
 
     taken: bool
 
 
-@dataclass(frozen=True)
 class Moved(Frame):
     """The primary's answer to a Move, for each of its connections."""
 

@@ -1,6 +1,7 @@
 """The `aiocluster` command."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -44,6 +45,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # Imports would set off collections that free nothing.
     parser = _parser()
     options, unknown = parser.parse_known_args()
     with exiting_on_error():
@@ -54,8 +56,6 @@ def main() -> None:
 
 
 def _run(options: argparse.Namespace, unknown: list[str], parser: argparse.ArgumentParser) -> None:
-    from .._serve import run
-
     if unknown:
         raise unknown_setting(unknown[0].partition("=")[0], [flag(name) for name in DECLARED])
     if options.app is None and isinstance(options.watch, str):  # As in `run --watch app:app`.
@@ -70,7 +70,13 @@ def _run(options: argparse.Namespace, unknown: list[str], parser: argparse.Argum
             raise SettingsError(f"--chdir cannot be {directory!r}: {error.strerror}.") from None
         os.environ["PWD"] = directory  # As a shell would, which keeps its links unresolved.
     sys.path.insert(0, os.getcwd())  # As `python -m` has it.
-    run(options.app, read_settings({name: getattr(options, name) for name in DECLARED}, flag))
+    settings = read_settings({name: getattr(options, name) for name in DECLARED}, flag)
+    from .head_start import fork_template
+
+    first_template = fork_template(options.app)
+    from .._serve import run
+
+    run(options.app, settings, first_template=first_template)
 
 
 def _control(options: argparse.Namespace) -> NoReturn:

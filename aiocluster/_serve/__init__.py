@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import os
+import socket
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -16,6 +17,7 @@ from .._settings import Settings, read_settings
 from .._worker.hooks import Lifespan
 from .choosing import choose_origin
 from .foreground import PrimaryFunction, run_in_foreground
+from .origins import Imported
 
 P = ParamSpec("P")
 
@@ -76,8 +78,11 @@ def run(
     lifespan: Lifespan | str | None = None,
     kwargs: dict[str, Any] | None = None,
     primary: PrimaryFunction | None = None,
+    first_template: Callable[[socket.socket], int] | None = None,
 ) -> Cluster:
     cluster = _make_cluster(app, lifespan, kwargs, settings, blocking=True)
+    if isinstance(cluster._origin, Imported):
+        cluster._origin.first_template = first_template
     run_in_foreground(cluster, primary)
     return cluster
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -64,12 +65,16 @@ class Imported(_Fresh):
 
     def __init__(self, app: str, lifespan: str | None, kwargs: Kwargs) -> None:
         super().__init__(dict(os.environ), os.getcwd())
+        self.first_template: Callable[[socket.socket], int] | None = None  # If already forked.
         self._path.insert(1, self.directory)
         self._imports = vars(Given(app, lifespan, kwargs))
         if is_file(module := split_import_string(app)[0]):
             self.code.append(os.path.dirname(os.path.abspath(os.path.expanduser(module))))
 
     def launch(self, channel: socket.socket) -> Process:
+        if hand_over := self.first_template:
+            self.first_template, pid = None, hand_over(channel)
+            return Process(pid, partial(_reap, pid))
         return self._spawn(channel, None, imports=self._imports)
 
 

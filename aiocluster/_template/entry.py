@@ -1,4 +1,4 @@
-"""The two ways in which a template's process begins."""
+"""The ways in which a template's process begins."""
 
 import asyncio
 import atexit
@@ -17,24 +17,29 @@ from .._os import inheritance, processes
 from .._os.descriptors import occupy_standard_descriptors
 from .._worker.process import disown_finalizers
 from .bytecode import distrust_older_bytecode
-from .loading import Given, Script
+from .loading import Given, Script, Source
 from .template import Template
 
 
 def run_fresh() -> NoReturn:
     """In a new interpreter."""
+    order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
+    if order["protocol"] != frames.PROTOCOL:
+        sys.exit(frames.INCOMPATIBLE)
+    sys.argv = order["argv"]
+    source = Script(**order["script"]) if "script" in order else Given(**order["imports"])
+    run_new(order["channel"], source, order["began"])
+
+
+def run_new(fd: int, source: Source, cluster_began_ns: int) -> NoReturn:
+    """In a process that has run none of the app's code."""
     processes.leave_signals_to_primary()
     occupy_standard_descriptors()
     faulthandler.enable(2)
     _role.supervised = True
-    order = json.loads(os.environ.pop("_AIOCLUSTER_TEMPLATE"))
-    if order["protocol"] != frames.PROTOCOL:
-        sys.exit(frames.INCOMPATIBLE)
-    distrust_older_bytecode(order["began"])
-    sys.argv = order["argv"]
-    channel = socket.socket(fileno=order["channel"])
+    distrust_older_bytecode(cluster_began_ns)
+    channel = socket.socket(fileno=fd)
     channel.set_inheritable(False)
-    source = Script(**order["script"]) if "script" in order else Given(**order["imports"])
     Template(channel, source).run(judge=True)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import contextlib
-import gc
 import os
 import signal
 import threading
@@ -20,8 +19,6 @@ from .._os import inheritance, processes, stacks
 from .._os.descriptors import private
 from . import offloading, reports
 from .runtime import App, Birth, Runtime
-
-_DEFAULT_GC_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and after it.
 
 _lifeline: FileIO | None = None
 
@@ -53,9 +50,6 @@ def run(birth: Birth, app: App) -> NoReturn:
     async def live() -> int:
         return await Runtime(birth).run(app)
 
-    if gc.get_threshold()[0] in _DEFAULT_GC_THRESHOLDS:
-        # The live objects of one turn's requests would set off a collection that frees nothing.
-        gc.set_threshold(10_000)
     _regain_terminal()
     loop = Loop()
     asyncio.set_event_loop(loop)

@@ -5,11 +5,8 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
-_STATUS_LINES = {
-    status: b"HTTP/1.1 %d %b\r\n"
-    % (status, HTTPStatus(status).phrase.encode() if status in set(HTTPStatus) else b"")
-    for status in range(200, 600)
-}
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {n: b"HTTP/1.1 %d %b\r\n" % (n, _PHRASES.get(n, b"")) for n in range(200, 600)}
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROLS = bytes([*range(9), *range(10, 32), 127])
 _NOTED = (b"content-length", b"transfer-encoding", b"connection", b"date", b"set-cookie")
