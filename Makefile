@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format docs conformance bench drill bench-bus bench-policies
+.PHONY: run test lint format docs soak fuzz conformance bench drill bench-bus bench-policies
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -22,6 +22,12 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.base  ## Write docs/settings.md anew
 	$(BIN)/python docs/make_settings.py
+
+soak: $(VENV)/.dev  ## Twenty minutes of chaos under traffic
+	cd tests && $(abspath $(BIN))/python -m soak $(ARGS)
+
+fuzz: $(VENV)/.dev  ## The parsers' property tests, on many more and new inputs
+	HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest --timeout 0 tests/parsers $(ARGS)
 
 conformance: $(VENV)/.dev $(VENV)/.conformance  ## aiohttp's own server tests, on our engine
 	$(BIN)/python tests/conformance/run.py $(ARGS)

@@ -17,7 +17,8 @@ from support.processes import descendants
 from support.program import Program
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
-settings.load_profile("repeatable")
+settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "repeatable"))
 
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -1,6 +1,7 @@
 """How much memory a process uses, and how much more there is."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 from .cgroups import cgroups
@@ -23,7 +24,9 @@ def fair_share(pid: int) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    amounts = [_table(root / "proc/meminfo")["MemAvailable"] * 1024]
+    amounts = [sys.maxsize]  # If nothing can be read, as when we are out of descriptors.
+    with contextlib.suppress(OSError):
+        amounts.append(_table(root / "proc/meminfo")["MemAvailable"] * 1024)
     for group in cgroups("memory", root):
         for limit, use, cache in _CGROUP_FILES:
             with contextlib.suppress(OSError, ValueError):  # No such file, or "max".

@@ -48,7 +48,9 @@ def begin(birth: Birth, lifeline: int) -> None:
 
 def run(birth: Birth, app: App) -> NoReturn:
     async def live() -> int:
-        return await Runtime(birth).run(app)
+        code = await Runtime(birth).run(app)
+        await _end_leftovers(birth.settings.kill_timeout / 4)
+        return code
 
     _regain_terminal()
     loop = Loop()
@@ -60,7 +62,6 @@ def run(birth: Birth, app: App) -> NoReturn:
         except (SystemExit, KeyboardInterrupt):
             # asyncio lets these out of any task. The requests in flight should not pay for it.
             log.exception("A task tried to exit the worker, which goes on.")
-    loop.run_until_complete(_end_leftovers(birth.settings.kill_timeout / 4))
     birth.scoreboard[birth.slot][HEARTBEAT] = 0  # Slow exit hooks are no blocked loop.
     _exit(main.result())
 

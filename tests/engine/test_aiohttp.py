@@ -361,3 +361,14 @@ async def test_websocket_outlives_every_http_timeout(start):
         await asyncio.sleep(0.4)
         await websocket.send_str("still here")
         assert await websocket.receive_str() == "still here"
+
+
+async def test_close_frame_is_sent_even_if_the_handler_returns_in_the_same_turn(start):
+    async def handler(request):
+        await (websocket := web.WebSocketResponse()).prepare(request)
+        request.protocol.close_websocket(1012)
+        return websocket
+
+    async with aiohttp.ClientSession() as session:
+        websocket = await session.ws_connect((await start(handler)).url)
+        assert (await websocket.receive()).data == 1012

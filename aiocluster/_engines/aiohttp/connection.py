@@ -24,7 +24,7 @@ _new = object.__new__
 
 
 class AiohttpConnection(AiohttpProtocol):
-    __slots__ = ("_ending_stream", "_goodbye", "response", "writer")
+    __slots__ = ("_ending_stream", "_said_goodbye", "response", "writer")
 
     def __init__(self, engine: "AiohttpEngine", sock: Socket, peer: Any) -> None:
         AiohttpProtocol.__init__(self, engine, sock, peer)
@@ -32,7 +32,7 @@ class AiohttpConnection(AiohttpProtocol):
         self.writer: Writer | None = None
         self.response: web.StreamResponse | None = None
         self._ending_stream = False
-        self._goodbye: asyncio.Task[None] | None = None
+        self._said_goodbye = False
 
     async def respond(self) -> None:
         message, payload, engine = self.message, self.payload, self.engine
@@ -160,7 +160,7 @@ class AiohttpConnection(AiohttpProtocol):
     async def _write_error(self, request: Request, error: BaseException) -> None:
         assert self.task is not None
         cancelled = isinstance(error, asyncio.CancelledError) and self.task.cancelling()
-        gone = self.transport is None or self.transport.is_closing() or self._goodbye is not None
+        gone = self.transport is None or self.transport.is_closing() or self._said_goodbye
         status = HTTPStatus.INTERNAL_SERVER_ERROR
         if isinstance(error, RequestPayloadError):
             status = HTTPStatus(self.body_fault.status if self.body_fault else 400)
@@ -219,8 +219,10 @@ class AiohttpConnection(AiohttpProtocol):
             # answer: a client that was still sending would get a reset, and report 1006.
             websocket._set_closed()
             websocket._close_code = code
-            self._goodbye = self.host.loop.create_task(websocket._writer.close(code))
-            self._goodbye.add_done_callback(lambda task: task.cancelled() or task.exception())
+            # Nor its writer's, which needs a task: the handler could return and close first.
+            websocket._writer._closing = self._said_goodbye = True
+            if self.transport is not None and not self.transport.is_closing():
+                self.transport.write(b"\x88\x02" + code.to_bytes(2))
             self._time_left = WEBSOCKET_CLOSE_TIMEOUT
 
     def end_stream(self) -> None:
