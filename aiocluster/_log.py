@@ -46,9 +46,19 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        for name in vars(record).keys() - _USUAL_FIELDS - fields.keys():
-            fields[name] = getattr(record, name)
-        return json.dumps(fields, default=repr, skipkeys=True)
+        if record.stack_info:
+            fields["stack"] = record.stack_info
+        for name in vars(record).keys() - _USUAL_FIELDS:
+            value = getattr(record, name)
+            if fields.setdefault(name, value) is not value and not record.name.startswith(log.name):
+                fields[f"extra_{name}"] = value
+        try:
+            return json.dumps(fields, default=repr, allow_nan=False)
+        except (TypeError, ValueError):  # An extra holds NaN, itself, or keys that are not text.
+            plain = (str, int, type(None))
+            return json.dumps(
+                {k: v if isinstance(v, plain) else repr(v) for k, v in fields.items()}
+            )
 
 
 class _LastResort(logging.Handler):

@@ -128,7 +128,7 @@ class OnceDone(Frame):
 
 
 class Hello(Frame):
-    """With its pidfd, and the pipe on which its stacks come."""
+    """With its pidfd, and the line on which its stacks are asked for."""
 
     pid: int
 

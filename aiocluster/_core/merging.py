@@ -21,7 +21,6 @@ class Family(NamedTuple):
 
 @dataclass
 class _Merged:
-    type: str
     help: str
     values: dict[_Series, float] = field(default_factory=dict)
     buckets: dict[_Series, _Buckets] = field(default_factory=dict)
@@ -34,14 +33,13 @@ class _Merged:
 
 class Totals:
     def __init__(self) -> None:
-        self._families: dict[str, _Merged] = {}
+        self._families: dict[tuple[str, str], _Merged] = {}  # By name and type, the latest last.
 
     def add(self, families: Iterable[Family], index: int | None) -> None:
         """What cannot be summed is labelled with `index`, or without one left out."""
         for name, type, help, samples in families:
-            merged = self._families.get(name)
-            if merged is None or merged.type != type:  # New code may give a name another meaning.
-                merged = self._families[name] = _Merged(type, help)
+            merged = self._families.pop((name, type), None) or _Merged(help)
+            self._families[name, type] = merged
             merged.help = help
             histograms: dict[_Series, _Buckets] = {}
             for sample, labels, value in samples:
@@ -60,17 +58,18 @@ class Totals:
 
     def copy(self) -> "Totals":
         twin = Totals()
-        for name, merged in self._families.items():
+        for key, merged in self._families.items():
             parts = merged.values.copy(), merged.buckets.copy()
-            twin._families[name] = _Merged(merged.type, merged.help, *parts)
+            twin._families[key] = _Merged(merged.help, *parts)
         return twin
 
     def families(self) -> list[Family]:
-        return [
-            Family(name, merged.type, merged.help, samples)
-            for name, merged in self._families.items()
+        by_name = {  # New code may give a name another type, and a text can hold only one.
+            name: Family(name, type, merged.help, samples)
+            for (name, type), merged in self._families.items()
             if (samples := list(merged.samples()))
-        ]
+        }
+        return list(by_name.values())
 
 
 def _series(sample: str, labels: dict[str, str]) -> _Series:

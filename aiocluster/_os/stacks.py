@@ -1,73 +1,115 @@
-"""Getting the Python stack out of a process that is stuck or dying.
+"""Getting the Python stack out of a worker that is stuck or dying.
 
-faulthandler writes from a signal handler in C, so it needs neither the loop nor the GIL.
+A thread that does nothing else answers whenever it can get the GIL. Otherwise faulthandler does,
+from a signal handler in C. That is the second choice: a signal cuts some C calls short, and reading
+the frames of another running thread can crash.
 """
 
+import _thread
 import asyncio
 import contextlib
 import faulthandler
 import os
 import re
 import signal
-from io import FileIO
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
 
 from .descriptors import private
 
-# Reading the frames of a thread that is running can crash, so that is for when it is worth it.
 _MAIN_THREAD, _ALL_THREADS = signal.SIGRTMAX - 2, signal.SIGRTMAX - 1
-_PATIENCE = 1.0
-_OUR_START = re.compile(r'  File ".*/aiocluster/_worker/process\.py".*\n(  .*\n)*')
+_STEP, _STEPS = 0.02, 20
+_FATAL = "Fatal Python error"
+_OUR_START = "/aiocluster/_worker/process.py"
+_FROM_OUR_START = re.compile(rf'  File ".*{_OUR_START}", line \d+ in .*\n(  .*\n)*')
 _DEBUGGER = re.compile(r'File ".*/(bdb\.py"|_pydevd_bundle/|pydevd\.py")')
 
-_writer: FileIO | None = None
+
+def enable() -> socket.socket:
+    """In a worker. Returns the primary's end of the line on which its stacks are asked for."""
+    ours, theirs = socket.socketpair()
+    private(ours).setblocking(True)
+    faulthandler.enable(ours)
+    faulthandler.register(_MAIN_THREAD, ours, all_threads=False)
+    faulthandler.register(_ALL_THREADS, ours, all_threads=True)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The thread's own.
+    _thread.start_new_thread(_answer, (ours, threading.get_ident()))
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return theirs
 
 
-def enable() -> FileIO:
-    """In a worker. Returns the pipe on which its stacks will come."""
-    global _writer
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    _writer = private(FileIO(writer, "w"))
-    faulthandler.enable(_writer)
-    faulthandler.register(_MAIN_THREAD, _writer, all_threads=False)
-    faulthandler.register(_ALL_THREADS, _writer, all_threads=True)
-    return FileIO(reader)
+def other_threads(*left_out: int) -> dict[int, tuple[str, str]]:
+    """The name and the stack of each."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return {
+        ident: (names.get(ident, str(ident)), _format(frame))
+        for ident, frame in sys._current_frames().items()
+        if ident not in left_out and frame.f_code is not _answer.__code__
+    }
+
+
+def _answer(primary: socket.socket, main: int) -> None:
+    with contextlib.suppress(OSError):
+        while question := primary.recv(64):
+            threads = other_threads(threading.get_ident())
+            wanted = threads.values() if question.endswith(b"a") else [threads[main]]
+            text = "\n".join(f"Thread {name}:\n{stack}" for name, stack in wanted)
+            primary.sendall(text[:100_000].encode(errors="replace"))
+
+
+def _format(frame: FrameType) -> str:
+    stack = traceback.extract_stack(frame)
+    ours = [number for number, step in enumerate(stack) if step.filename.endswith(_OUR_START)]
+    return "".join(traceback.format_list(stack[max(ours, default=0) :]))
 
 
 class Stacks:
-    """In the primary."""
+    """In the primary. An empty text means that no answer came."""
 
-    def __init__(self, pid: int, pipe: int) -> None:
+    def __init__(self, pid: int, fd: int) -> None:
         self._pid = pid
-        self._pipe = private(FileIO(pipe))
+        self._line = private(socket.socket(fileno=fd))
+        self._line.setblocking(False)
         self._turn = asyncio.Lock()
         self._unread = ""
 
-    async def dump(self, *, all_threads: bool) -> str:
-        """Empty if it cannot answer even a signal, as when it is paused."""
-        async with self._turn:
-            if self._pipe.closed:
-                return ""
-            self._read()
-            if "Fatal Python error" not in self._unread:
-                self._unread = ""
-                with contextlib.suppress(OSError):
-                    os.kill(self._pid, _ALL_THREADS if all_threads else _MAIN_THREAD)
-            for _ in range(round(_PATIENCE / 0.02)):
-                await asyncio.sleep(0.02)
-                if not self._read() and (self._unread or self._pipe.closed):
-                    break
-            return _tidy(self._unread)
+    async def ask(self, *, all_threads: bool) -> str:
+        return await self._get(lambda: self._line.send(b"a" if all_threads else b"m"))
+
+    async def interrupt(self, *, all_threads: bool) -> str:
+        number = _ALL_THREADS if all_threads else _MAIN_THREAD
+        return await self._get(lambda: os.kill(self._pid, number))
 
     def close(self) -> str:
         """Once it has ended. Returns what a fatal signal left."""
         self._read()
-        self._pipe.close()
-        return _tidy("".join(self._unread.partition("Fatal Python error")[1:]))
+        self._line.close()
+        return _tidy("".join(self._unread.partition(_FATAL)[1:]))
+
+    async def _get(self, prompt: Callable[[], object]) -> str:
+        async with self._turn:
+            self._read()
+            if self._line.fileno() < 0 or _FATAL in self._unread:
+                return ""
+            self._unread = ""
+            with contextlib.suppress(OSError):
+                prompt()
+            for _ in range(_STEPS):
+                await asyncio.sleep(_STEP)
+                if not self._read() and self._unread:
+                    break
+            return _tidy(self._unread)
 
     def _read(self) -> bool:
-        data = b"" if self._pipe.closed else self._pipe.read() or b""
-        self._unread += data.decode(errors="replace")
-        return bool(data)
+        before = len(self._unread)
+        with contextlib.suppress(OSError):
+            while data := self._line.recv(65536):
+                self._unread += data.decode(errors="replace")
+        return len(self._unread) > before
 
 
 def is_being_debugged(pid: int, stack: str) -> bool:
@@ -78,4 +120,4 @@ def is_being_debugged(pid: int, stack: str) -> bool:
 
 
 def _tidy(text: str) -> str:
-    return _OUR_START.sub("", text.partition("\nExtension modules:")[0]).strip()
+    return _FROM_OUR_START.sub("", text.partition("\nExtension modules:")[0]).strip()

@@ -3,6 +3,7 @@
 import socket
 from http import HTTPStatus
 
+from .._log import log
 from .._os.listeners import Listeners
 from . import metrics
 from .primary import Primary
@@ -18,7 +19,11 @@ class Admin(Service):
 
     async def serve(self, client: socket.socket) -> None:
         head = await self.read_until(client, b"\r\n\r\n", MAX_HEAD_BYTES)
-        status, text = await self._answer(head)
+        try:
+            status, text = await self._answer(head)
+        except Exception:
+            log.exception("The metrics could not be written.")
+            status, text = 500, "The log says why.\n"
         body = text.encode()
         lines = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"

@@ -75,6 +75,8 @@ class Foreground:
         self._cluster._ask_to_stop("Stopping (Ctrl-C again to kill)")
 
     def _on_hangup(self) -> None:
+        if self._cluster._primary.leaving:
+            return
         _say_reloading()  # Even if it is refused, or merges with another: systemd waits for this.
         try:
             self._cluster._ask_to_reload()
@@ -89,9 +91,11 @@ class Foreground:
                 await self._cluster.ready()
                 systemd.notify("READY=1", "STATUS=Serving.")
             async for event in reloads:
+                if primary.leaving:
+                    return
                 if isinstance(event, ReloadStarted):
                     _say_reloading()
-                elif not primary.leaving:
+                else:
                     systemd.notify("READY=1", f"STATUS={describe(event).splitlines()[0]}")
 
     async def _feed_watchdog(self) -> None:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from .._channel.scoreboard import HEARTBEAT
+from .._channel.scoreboard import ENDED, HEARTBEAT
 from .._core.hangs import HangWatch, Verdict
 from .._events import Event, Notice
 from .._log import log
@@ -32,7 +32,7 @@ class Hangs:
     def look(self, now: float) -> None:
         alive = (worker for worker in self._workers.values() if not worker._dead)
         # A worker has no heartbeat until it is ready, or once its loop has ended.
-        beats = {worker.id: beat for worker in alive if (beat := worker._counters()[HEARTBEAT])}
+        beats = {worker.id: _progress(worker) for worker in alive if worker._counters()[HEARTBEAT]}
         for id, verdict in self._watch.look(beats, now):
             task = asyncio.create_task(self._explain(self._workers[id], beats[id], verdict))
             self._tasks.add(task)
@@ -42,27 +42,36 @@ class Hangs:
         for task in self._tasks:
             task.cancel()
 
-    async def _explain(self, worker: Worker, beat: int, verdict: Verdict) -> None:
-        stack = await worker._dump(all_threads=verdict is Verdict.HUNG)
+    async def _explain(self, worker: Worker, progress: int, verdict: Verdict) -> None:
+        if (stacks := worker._stacks) is None:
+            return
+        answer = await stacks.ask(all_threads=verdict is Verdict.HUNG)
+        stack = answer or await stacks.interrupt(all_threads=False)
         if worker._dead or is_being_debugged(worker.pid, stack):
             return
         who = f"Worker {worker.id} (pid {worker.pid})"
-        if verdict is Verdict.HUNG and worker._counters()[HEARTBEAT] == beat:
-            text = (
-                f"{who} has been blocked for {self._timeout:g} s, so it is killed (hang_timeout)."
-            )
-            log.error("%s\n%s", text, stack or _NO_STACK)
-            worker._hung = True
-            worker.kill()
-        elif verdict is Verdict.BLOCKED:
+        if verdict is Verdict.BLOCKED:
             text = f"{who} has been blocked for about a second."
             log.warning("%s\n%s", text, stack or _NO_STACK)
             self._publish(Notice(text))
+        elif _progress(worker) == progress:
+            worker._hung = True
+            stack = answer or await stacks.interrupt(all_threads=True) or stack
+            text = f"{who} has been blocked for {self._timeout:g} s, so it is killed"
+            log.error("%s (hang_timeout).\n%s", text, stack or _NO_STACK)
+            worker._sigkill()
+
+
+def _progress(worker: Worker) -> int:
+    """One turn of a loop can be long, and still answer request after request."""
+    counters = worker._counters()
+    return counters[HEARTBEAT] + counters[ENDED]
 
 
 async def stacks_of(worker: Worker) -> str:
     title = f"Worker {worker.id} (index {worker.index}, pid {worker.pid}, {worker.state})"
     if text := await worker._questions.ask("stacks", ANSWER_WITHIN):
         return f"{title}\n\n{text}"
-    text = await worker._dump(all_threads=True)
-    return f"{title}\n\nIts loop is blocked, so there are only threads.\n{text or _NO_STACK}\n"
+    if stacks := worker._stacks:
+        text = await stacks.ask(all_threads=True) or await stacks.interrupt(all_threads=False)
+    return f"{title}\n\nIts loop is blocked, so it cannot list its tasks.\n{text or _NO_STACK}\n"

@@ -131,11 +131,6 @@ class Worker:
         overdue = (time.monotonic_ns() - beat) / 1e9 - BEAT_EVERY
         return round(max(self._counters()[LAG] / 1e9, overdue), 4)
 
-    async def _dump(self, *, all_threads: bool) -> str:
-        if self._stacks is None or self._dead:
-            return ""
-        return await self._stacks.dump(all_threads=all_threads)
-
     async def _tell_cluster_metrics(self) -> None:
         text = None
         try:

@@ -14,8 +14,13 @@ MAX_WORKERS = 1024
 
 USUAL_VARIABLES = {"workers": "WEB_CONCURRENCY", "trusted_proxies": "FORWARDED_ALLOW_IPS"}
 _NEEDS = {"keyfile": "certfile", "client_ca": "certfile", "client_cert": "client_ca"}
-_OFF = "off 0 false no none"
+_OFF = "off 0 0s false no none"
 _POLICY = choice("balanced", "shared", "round-robin", "sticky")
+_LEVEL = choice("debug", "info", "warning", "error", "critical")
+# Kubernetes sets these in each pod, if a Service happens to be named aiocluster or begins so.
+_SERVICE_LINK = re.compile(
+    r"\w+_SERVICE_(HOST|PORT)\w*=.*|\w+_PORT_\d+_\w+=.*|\w+_PORT=(tcp|udp)://.*"
+)
 _SURGE = unless("auto", integer(1, MAX_WORKERS))
 
 
@@ -191,7 +196,7 @@ class Settings:
     )
     log_level: str = _setting(
         "info",
-        choice("debug", "info", "warning", "error", "critical"),
+        lambda value: _LEVEL("warning" if str(value).strip().lower() == "warn" else value),
         "The lowest level that is logged.",
     )
 
@@ -227,7 +232,11 @@ def variable(name: str) -> str:
 def read_settings(given: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
     """Settings from keywords or flags, as `spell` names them, over those of the environment."""
     explicit = _read({spell(name): value for name, value in given.items()}, spell)
-    variables = {name: value for name, value in os.environ.items() if value.strip()}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if value.strip() and not _SERVICE_LINK.fullmatch(f"{name}={value}")
+    }
     ambient = _read(
         {
             name: value

@@ -173,7 +173,7 @@ def address(text: str) -> Address:
         name, _, number = text.removeprefix("http://").removesuffix("/").rpartition(":")
         if ":" in name and not name.startswith("["):
             raise ValueError
-        return Address("tcp", host(name), port(number))
+        return Address("tcp", host("0.0.0.0" if text.startswith(":") else name), port(number))
     except ValueError:
         raise ValueError("addresses like host:port, [::1]:port, unix:PATH or fd:N") from None
 

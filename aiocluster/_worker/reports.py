@@ -13,10 +13,11 @@ from .._core.merging import Family
 from .._engines.base import Host
 from .._errors import NotInClusterError
 from .._log import log
+from .._os.stacks import other_threads
 
 scrape: Callable[[], Awaitable[str]] | None = None
 
-_app_families: list[Family] = []
+_collected: dict[object, list[Family]] = {}
 
 
 async def metrics() -> str:
@@ -29,30 +30,45 @@ async def metrics() -> str:
     return await scrape()
 
 
-def own_metrics(host: Host) -> list[Family]:
+async def own_metrics(host: Host) -> list[Family]:
+    theirs = []
     if prometheus := sys.modules.get("prometheus_client"):
+        # In a thread, as in that library's own server: a collector may block, or query a database.
+        theirs = await asyncio.to_thread(_collect, prometheus.REGISTRY)
+    return [*(host.meter.families() if host.meter else ()), *theirs]
+
+
+def _collect(registry: Any) -> list[Family]:
+    """Not registry.collect(), which ends at the first collector that raises."""
+    collectors = list(registry._collector_to_names)
+    for collector in collectors:
         try:
-            _app_families[:] = [
-                Family(m.name, m.type, m.documentation, list(map(_plain, m.samples)))
-                for m in prometheus.REGISTRY.collect()
+            _collected[collector] = [
+                Family(m.name, m.type, _text(m.documentation), list(map(_plain, m.samples)))
+                for m in collector.collect()
             ]
-        except Exception:  # With the last figures instead, no counter falls.
+        except Exception:  # With its last figures instead, no counter falls.
             log.exception("One of the app's collectors of metrics raised.")
-    return [*(host.meter.families() if host.meter else ()), *_app_families]
+    return [family for collector in collectors for family in _collected.get(collector, ())]
 
 
 def _plain(sample: Any) -> tuple[str, dict[str, str], float]:
-    return sample.name, {str(k): str(v) for k, v in sample.labels.items()}, float(sample.value)
+    labels = {_text(name): _text(value) for name, value in sample.labels.items()}
+    return sample.name, labels, float(sample.value)
+
+
+def _text(value: object) -> str:
+    """A label can come from a client's header, which need not be UTF-8."""
+    text = str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def stacks(host: Host) -> str:
     """Threads, and then tasks. Those that stand at the same place are shown once."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
     places: dict[str, list[str]] = defaultdict(list)
-    for ident, frame in sys._current_frames().items():
-        idle = ident == threading.get_ident()
-        place = "  Running the event loop.\n" if idle else "".join(traceback.format_stack(frame))
-        places[place].append(f"Thread {names.get(ident, ident)}")
+    places["  Running the event loop.\n"].append(f"Thread {threading.current_thread().name}")
+    for name, stack in other_threads(threading.get_ident()).values():
+        places[stack].append(f"Thread {name}")
     requests = {connection.task: connection for connection in host.connections}
     texts: dict[tuple[object, ...], str] = {}
     for task in asyncio.all_tasks(host.loop):

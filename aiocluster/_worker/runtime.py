@@ -75,6 +75,7 @@ class Runtime:
         )
         self._mover = moving.Mover(self._channel, self._host)
         self._questions = Questions(self._channel)
+        self._reporting: asyncio.Task[None] | None = None
         reports.scrape = self._scrape
         self._starting = asyncio.current_task()
         self._engine: Engine | None = None
@@ -104,7 +105,10 @@ class Runtime:
             log.exception("The app raised while cleaning up.")
             code = 1
         await self._catch_up()
-        await self._tell_last_metrics()
+        if self._reporting is not None:
+            self._reporting.cancel()  # It could overtake the last report with older figures.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._tell_metrics(), self._settings.kill_timeout / 4)
         return code
 
     async def _scrape(self) -> str:
@@ -114,12 +118,11 @@ class Runtime:
             raise WorkerGoneError("The primary has gone, or could not gather the metrics.")
         return str(text)
 
-    async def _tell_last_metrics(self) -> None:
-        if families := reports.own_metrics(self._host):
+    async def _tell_metrics(self) -> None:
+        if families := await reports.own_metrics(self._host):
             sent = asyncio.Event()
             self._channel.send(frames.Tell("metrics", families), then=sent.set)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(sent.wait(), self._settings.kill_timeout / 4)
+            await sent.wait()
 
     async def _start(self, app: App, stack: contextlib.AsyncExitStack) -> bool:
         try:
@@ -211,7 +214,7 @@ class Runtime:
                 self._channel.send(frames.Tell("stacks", reports.stacks(self._host)))
             case frames.Ask("metrics"):
                 self._host.meter = self._host.meter or Meter()
-                self._channel.send(frames.Tell("metrics", reports.own_metrics(self._host)))
+                self._reporting = self._loop.create_task(self._tell_metrics())
             case frames.Tell(topic, report):
                 self._questions.on_answer(topic, report)
             case frames.Deal() | frames.Move() if self._engine and self._acceptor:

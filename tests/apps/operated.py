@@ -38,6 +38,15 @@ async def handler(request):
             ORDERS.labels("book").inc()
             PRICES.observe(5)
             MOOD.set(7)
+        case "/awkward":
+            ORDERS.labels("caf\udce9").inc()
+            Gauge("broken", "Broken.").set_function(lambda: 1 / 0)
+            Gauge("last", "Last.").set_function(lambda: asyncio.run(asyncio.sleep(0, 5)))
+        case "/c-sleep":
+            return web.Response(text=str(ctypes.CDLL(None).sleep(2)))
+        case "/together":
+            await asyncio.sleep(0.5 - time.monotonic() % 0.5)
+            guilty_of_sleeping(0.1)
         case "/many":
             for number in range(5000):
                 ORDERS.labels(f"kind {number:040}").inc()
@@ -63,7 +72,9 @@ async def handler(request):
             raise ValueError(request.query["text"])
         case "/log":
             logging.getLogger("shop").info("not shown")
-            logging.getLogger("shop").warning(argument * 3900, extra={"order": 7})
+            logging.getLogger("shop").warning(
+                argument * 3900, extra={"order": 7, "rate": float("nan")}
+            )
         case "/orphan":
             subprocess.call(["sh", "-c", "sleep 600 & exit 0"])
         case "/missing":

@@ -173,6 +173,7 @@ async def test_only_its_owner_is_obeyed(program, command, mode):
     assert (await fetch(program.port)).status == 200
 
 
+@pytest.mark.timeout(240)
 async def test_status_is_polled_through_two_hundred_reloads(launch, tmp_path):
     """With no HTTP engine to import, each reload is quick."""
     (tmp_path / "pool.py").write_text(

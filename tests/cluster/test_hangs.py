@@ -40,8 +40,15 @@ async def test_hung_worker_is_explained_and_replaced(caplog, path, function):
 
 async def test_repeated_blocks_are_reported_once_and_kill_no_one(caplog):
     async with serve(APP, port=0, workers=1) as cluster:
-        assert len({(await fetch(cluster.port, "/sleep?1.5")).body for _ in range(2)}) == 1
-    assert caplog.text.count("in guilty_of_sleeping") == 1
+        # Seconds left of a sleep in C, which a signal would cut short.
+        assert [(await fetch(cluster.port, "/c-sleep")).body for _ in range(2)] == [b"0"] * 2
+    assert caplog.text.count("in handler") == 1
+
+
+async def test_long_turn_that_keeps_answering_is_no_hang():
+    async with serve(APP, port=0, workers=1, hang_timeout=1) as cluster:
+        answers = await asyncio.gather(*(fetch(cluster.port, "/together") for _ in range(25)))
+        assert len({answer.body for answer in answers}) == 1
 
 
 async def test_fatal_signal_leaves_a_traceback(caplog):

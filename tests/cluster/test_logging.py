@@ -57,6 +57,7 @@ async def test_json(launch):
     serving, theirs, access, error, _ = map(json.loads, program.output.splitlines())
     assert (serving["worker"], serving["level"]) == ("primary", "info")
     assert (theirs["worker"], theirs["logger"], theirs["order"]) == ("worker 1", "shop", 7)
+    assert theirs["rate"] == "nan"
     assert (access["request"], access["status"]) == ("GET /log?x HTTP/1.1", 200)
     assert "ValueError: \n2030" in error["traceback"]
 

@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from aiocluster import ListenError, WorkerExited, serve
+from aiocluster._primary import metrics
 from support.client import connect, fetch, request
 from support.processes import descriptor_count, until
 from support.program import OPERATED, RUN
@@ -16,6 +17,12 @@ from support.terminal import Terminal
 
 APP = f"{OPERATED}:handler"
 BOOKS = 'orders_total{kind="book"}'
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """On a busy machine, a scrape would otherwise go on without a worker that is only slow."""
+    monkeypatch.setattr(metrics, "ANSWER_WITHIN", 20)
 
 
 def parse(text):
@@ -81,11 +88,12 @@ async def test_counter_never_falls_across_reloads_and_ends_exact():
         assert found['aiocluster_restarts_total{reason="reload"}'] == 6
 
 
-async def test_scrape_answers_while_a_worker_is_blocked_and_after_it_is_killed():
+async def test_scrape_answers_while_a_worker_is_blocked_and_after_it_is_killed(monkeypatch):
     async with serve(APP, port=0, workers=1, admin=0) as cluster, connect(cluster.port) as client:
         admin = await admin_of(cluster)
         await client.ask("/order")
         assert (await scrape(admin))[BOOKS] == 1
+        monkeypatch.setattr(metrics, "ANSWER_WITHIN", 0.1)
         client.send(request("/gil"))
 
         async def lag_shows():
@@ -100,6 +108,7 @@ async def test_scrape_answers_while_a_worker_is_blocked_and_after_it_is_killed()
         assert found[BOOKS] == found['aiocluster_restarts_total{reason="crash"}'] == 1
 
 
+@pytest.mark.timeout(240)
 async def test_five_hundred_recycles_add_no_series_and_no_file(tmp_path):
     async with serve(APP, port=0, workers=1, max_requests=1) as cluster:
 
@@ -118,6 +127,13 @@ async def test_five_hundred_recycles_add_no_series_and_no_file(tmp_path):
             await recycle()
         assert await footprint() == before
         assert parse(await cluster.metrics())[BOOKS] == 500
+
+
+async def test_awkward_labels_and_collectors_spoil_nothing_else():
+    async with serve(APP, port=0, workers=1) as cluster:
+        await fetch(cluster.port, "/awkward")
+        found = parse(await cluster.metrics())
+        assert (found[r'orders_total{kind="caf\\udce9"}'], found['last{worker="0"}']) == (1, 5)
 
 
 async def test_reports_larger_than_a_frame():

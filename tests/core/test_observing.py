@@ -35,6 +35,13 @@ def test_histogram_whose_bounds_change_stays_cumulative():
     assert totals.families() == histogram({"1.0": 2, "5.0": 12, "10.0": 15, "+Inf": 26})
 
 
+def test_counter_survives_a_generation_in_which_it_was_a_gauge():
+    totals, counter = Totals(), [Family("n", "counter", "", [("n_total", {}, 5)])]
+    totals.add(counter, None)
+    totals.add([Family("n", "gauge", "", [("n", {}, 1)])], None)
+    assert totals.families() == counter
+
+
 def test_gauges_keep_their_own_labels_and_go_with_their_worker():
     gauge = [Family("g", "gauge", "", [("g", {"worker": "mail"}, 1)])]
     retired = Totals()

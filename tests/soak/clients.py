@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import socket
 import time
 from collections import Counter
 
 from websockets.asyncio.client import connect as open_websocket
 from websockets.exceptions import ConnectionClosed, InvalidMessage
 
-from support.client import connect, request
+from support.client import Client, request
 from support.traffic import Traffic
 
 from .app import PARTS
@@ -36,11 +37,11 @@ class Clients(Traffic):
         while not self._ending.is_set():
             port = None
             try:
-                async with connect(self.port) as client:
-                    port = client.writer.get_extra_info("sockname")[1]
-                    if behave != self._websocket and self.ssl:
-                        await client.writer.start_tls(self.ssl, server_hostname="127.0.0.1")
-                    await behave(client, *arguments)
+                with socket.socket() as sock:  # Our own, so that its port is known early.
+                    sock.setblocking(False)
+                    await asyncio.get_running_loop().sock_connect(sock, ("127.0.0.1", self.port))
+                    port = sock.getsockname()[1]
+                    await self._use(sock.dup(), behave, *arguments)
             except (OSError, EOFError, ConnectionClosed, InvalidMessage) as error:
                 if self.killed_with.pop(port, None):
                     self.excused += 1
@@ -50,6 +51,16 @@ class Clients(Traffic):
                 self.lost.append(f"{behave.__name__}: {error!r:.200}")
             self.killed_with.pop(port, None)
             await asyncio.sleep(0.01)
+
+    async def _use(self, sock, behave, *arguments):
+        if behave == self._websocket:
+            return await behave(sock)
+        tls = {"ssl": self.ssl, "server_hostname": "127.0.0.1"} if self.ssl else {}
+        client = Client(*await asyncio.open_connection(sock=sock, **tls))
+        try:
+            return await behave(client, *arguments)
+        finally:
+            await client.close()
 
     async def _pipeline(self, client):
         for _ in range(20):
@@ -84,10 +95,7 @@ class Clients(Traffic):
         assert echo == body and count not in self._counts, answer
         self._counts.add(count)
 
-    async def _websocket(self, client):
-        """On the same socket, so that its port is known."""
-        sock = client.writer.get_extra_info("socket").dup()
-        await client.close()
+    async def _websocket(self, sock):
         url = f"{'wss' if self.ssl else 'ws'}://127.0.0.1/socket"
         with contextlib.closing(sock):
             try:
@@ -106,6 +114,6 @@ class Clients(Traffic):
     async def _lines(self, client):
         for _ in range(20):
             client.send(line := b"%d\n" % next(self._numbers))
-            assert await client.reader.readuntil() == line
+            assert await asyncio.wait_for(client.reader.readuntil(), 30) == line
             self.answered += 1
             await asyncio.sleep(0.01)

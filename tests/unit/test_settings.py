@@ -30,7 +30,8 @@ from aiocluster._settings.values import Address
         ("log_level", "DEBUG", "debug"),
         *(("policy", name, "round-robin") for name in ("Round-Robin ", "round_robin")),
         *(("admin", port, "127.0.0.1:9000") for port in (9000, " 9000", "127.0.0.1:9000")),
-        ("hang_timeout", "OFF", None),
+        *(("hang_timeout", off, None) for off in ("OFF", "0s")),
+        ("log_level", "WARN", "warning"),
         *(("socket_mode", mode, 0o660) for mode in (0o660, "660", "0660", "0o660")),
     ],
 )
@@ -61,12 +62,13 @@ def test_wrong_value_names_its_source(name, typed):
 
 
 def test_addresses():
-    assert read_settings({"bind": "a:1, [::1]:2,unix:/x y,fd:3,http://b:4/"}).addresses == [
+    assert read_settings({"bind": "a:1, [::1]:2,unix:/x y,fd:3,http://b:4/,:5"}).addresses == [
         Address("tcp", "a", 1),
         Address("tcp", "::1", 2),
         Address("unix", "/x y", 0),
         Address("fd", "", 3),
         Address("tcp", "b", 4),
+        Address("tcp", "0.0.0.0", 5),
     ]
 
 
@@ -79,6 +81,16 @@ def test_variables_yield_to_keywords(monkeypatch):
     monkeypatch.setenv("AIOCLUSTER_BIND", "unix:a")
     assert read_settings({}).addresses == [Address("unix", "a", 0)]
     assert read_settings({"port": 1}).addresses == [Address("tcp", "127.0.0.1", 1)]
+
+
+def test_variables_of_a_kubernetes_service_with_our_name_are_not_settings(monkeypatch):
+    for ending, value in (
+        ("SERVICE_HOST", "10.0.0.1"),
+        ("PORT", "tcp://10.0.0.1:80"),
+        ("PORT_80_TCP_PORT", "80"),
+    ):
+        monkeypatch.setenv(f"AIOCLUSTER_{ending}", value)
+    assert read_settings({}).port == 8000
 
 
 def test_wrong_variable_is_named(monkeypatch):
