@@ -28,8 +28,8 @@ def asgi_servers(module: str, granian_flags: str = "--no-ws", **how) -> list[Ser
     ]
 
 
-def policies(*names: str, app: str = "asgi_app:asgi") -> list[Server]:
-    return [aiocluster(app, name, f"--policy {name}", **BOTH_CORES) for name in names]
+def policies(*names: str, app: str = "asgi_app:asgi", pinned: bool = False) -> list[Server]:
+    return [aiocluster(app, name, f"--policy {name}", workers=2, pinned=pinned) for name in names]
 
 
 BODIES = asgi_servers("bodies_app")
@@ -111,6 +111,11 @@ ROWS = {
         EIGHT_FASTAPI,
     ),
     "balanced": Row("Two workers, keep-alive", Throughput(), policies("balanced", "shared")),
+    "balanced-pinned": Row(
+        "The same, with both workers on one core",
+        Throughput(),
+        policies("balanced", "shared", pinned=True),
+    ),
     "balanced-connect": Row(
         "Two workers, a new connection for each request",
         Throughput(keep_alive=False),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 HOLD = 0.001  # How long a worker that is ahead stays away from the listeners.
 PATIENCE = 0.008  # How much of its own time a peer that is behind gets, to come for its share.
 MEMORY = 10.0  # For this long after it has missed a turn, it gets only HOLD.
-HELP_FOR = 1.0  # Once a peer is swamped, before looking again.
+HELP_FOR = 1.0  # How long we take our half regardless, once short connections are the work.
+CHURN_TURNS, CHURN_WITHIN = 50, 0.1
 MAX_WAIT = 0.25  # For a peer that the kernel gives no time at all.
 
 # Its pid, its connections, and a number that changes whenever its loop moves.
@@ -48,6 +49,7 @@ class Sharer:
         self._missed: dict[int, int] = {}  # Each one's beat when it missed its turn.
         self._suspect_until: dict[int, float] = {}
         self._helping_until = 0.0
+        self._run = (0.0, 0, 0)  # When our latest turns began, our load then, and how many.
 
     def allowance(self, mine: int, peers: list[Peer], queued: int, now: float) -> int:
         """With 0, hold back and ask again."""
@@ -59,6 +61,7 @@ class Sharer:
         loads = [load for _, load, _ in peers]
         if allowed := share(mine, loads, queued):
             self._watched.clear()
+            self._notice_churn(mine, now)
             return allowed
         least = min(loads, default=0)
         for pid, load, beat in peers:
@@ -79,6 +82,16 @@ class Sharer:
     def relieve(self) -> None:
         """The queue has been emptied, so no one is late."""
         self._watched.clear()
+
+    def _notice_churn(self, mine: int, now: float) -> None:
+        """If turn after turn adds nothing to our load, holding back would only cost time."""
+        since, load, turns = self._run
+        if now - since > CHURN_WITHIN:
+            self._run = now, mine, 1
+        elif turns < CHURN_TURNS:
+            self._run = since, load, turns + 1
+        elif mine - load < turns / 2:
+            self._helping_until = now + HELP_FOR
 
     def _is_swamped(self, pid: int, load: int, beat: int, now: float, *, is_least: bool) -> bool:
         """It takes turn after turn, its connections end as fast, and still more are waiting.

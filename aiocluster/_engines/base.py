@@ -110,8 +110,11 @@ class Host:
         shortest = min(settings.keepalive_timeout, settings.header_timeout, settings.body_timeout)
         self._tick_every = min(max(shortest / 4, 0.01), MAX_TICK)
         if settings.admin or settings.access_log or "prometheus_client" in sys.modules:
-            self.meter = Meter()
+            self.start_metering()
         self._beat(time.monotonic_ns(), 0)
+
+    def start_metering(self) -> None:
+        self.meter = self.meter or Meter(logs=self.settings.access_log)
 
     def doing(self, activity: Literal[Activity.IDLE, Activity.WEBSOCKET]) -> list[WebConnection]:
         return [cast(WebConnection, c) for c in self.connections if c.activity is activity]

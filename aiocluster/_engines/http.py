@@ -16,7 +16,6 @@ from .._log import log
 from .base import Activity, Host, Luggage, Socket
 from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
-from .meter import Meter, log_access
 from .tls import Tls
 from .wire import Wire
 
@@ -43,22 +42,22 @@ MOVING: Final = 7  # Perhaps another worker's.
 
 class HttpConnection(Wire):
     __slots__ = (
-        "_began",
         "_body_left",
         "_buffer",
         "_chunks",
         "_client_finished",
-        "_first_line",
         "_idle_until",
         "_parsed",
         "_phase",
         "_reused",
         "_seasoned",
         "_tunnel_after_body",
+        "began",
         "body_fault",
         "body_incomplete",
         "body_paused",
         "body_wanted",
+        "first_line",
         "forwarded_for",
         "keep_alive_allowed",
         "max_head_bytes",
@@ -82,8 +81,8 @@ class HttpConnection(Wire):
         self.body_fault: Refusal | None = None
         self.status = 0  # Of the response, for the metrics and the log.
         self.forwarded_for: str | None = None
-        self._began = 0.0
-        self._first_line: Data = b""
+        self.began = 0.0
+        self.first_line: Data = b""
         self._phase = IDLE
         self._buffer = bytearray()
         self._parsed = 0  # How much of the head in the buffer the parser has seen.
@@ -210,9 +209,9 @@ class HttpConnection(Wire):
         self._phase = HELD
         host = self.host
         if host.meter is not None:
-            self._began = monotonic()
-            if host.settings.access_log:
-                self._first_line = data[: data.find(b"\r")]
+            self.began = monotonic()
+            if host.meter.logs:
+                self.first_line = data[: data.find(b"\r")]
         try:
             if length := self.parse_head(data[start:end]):  # type: ignore[arg-type]
                 self._phase = BODY
@@ -354,7 +353,7 @@ class HttpConnection(Wire):
         if ended == host.request_limit:
             host.on_request_limit()
         if host.meter is not None:
-            self._record(host.meter)
+            host.meter.count(self)
         phase = self._phase
         if phase == HELD and keep_alive and self.keep_alive_allowed:
             self._next_request()
@@ -364,15 +363,6 @@ class HttpConnection(Wire):
             self.update_reading()
         else:
             self.close()
-
-    def _record(self, meter: Meter) -> None:
-        seconds = monotonic() - self._began if self._began else 0.0
-        meter.count(self.status, seconds)
-        if self.host.settings.access_log:
-            peer = self.peername[0] if type(self.peername) is tuple else "-"
-            log_access(self.forwarded_for or peer, self._first_line, self.status, seconds)
-            self._first_line, self.forwarded_for = b"", None
-        self.status, self._began = 0, 0.0
 
     def _next_request(self) -> None:
         if self.writing_paused:
@@ -412,7 +402,8 @@ class HttpConnection(Wire):
             self.transport.write(refusal.response())
         self.status = refusal.status
         if self.task is None and self.host.meter is not None:
-            self._record(self.host.meter)
+            self.began = monotonic()
+            self.host.meter.count(self)
         self._phase = IGNORED
         self.close()
 

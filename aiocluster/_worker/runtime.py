@@ -17,7 +17,6 @@ from .._channel.control import Channel
 from .._channel.questions import Questions
 from .._channel.scoreboard import DRAINING, Scoreboard
 from .._engines.base import Activity, Engine, Host
-from .._engines.meter import Meter
 from .._errors import Failure, WorkerGoneError
 from .._log import configure_logging, log
 from .._os.accepting import Acceptor
@@ -213,7 +212,7 @@ class Runtime:
             case frames.Ask("stacks"):
                 self._channel.send(frames.Tell("stacks", reports.stacks(self._host)))
             case frames.Ask("metrics"):
-                self._host.meter = self._host.meter or Meter()
+                self._host.start_metering()
                 self._reporting = self._loop.create_task(self._tell_metrics())
             case frames.Tell(topic, report):
                 self._questions.on_answer(topic, report)

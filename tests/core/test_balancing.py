@@ -81,6 +81,14 @@ def test_peer_is_helped_with_short_connections_but_left_those_that_last(growth, 
     assert list(map(bool, turns)) == [False] * 4 + [helps] * 46
 
 
+@pytest.mark.parametrize(("growth", "holds_back"), [(0, False), (1, True)])
+def test_worker_whose_connections_end_at_once_stops_holding_back(growth, holds_back):
+    sharer = Sharer(lambda pid: None)
+    for n in range(60):
+        assert sharer.allowance(n * growth, [(2, 100, n)], 1, 1 + n / 1000)
+    assert (sharer.allowance(200, [(2, 100, 60)], 1, 1.06) == 0) == holds_back
+
+
 def look(evener, loads, seconds, start=0):
     times = (start + n * 0.2 for n in range(round(seconds / 0.2)))
     return [plan for now in times if (plan := evener.plan(loads, now))]
