@@ -6,6 +6,7 @@ because asyncio's transports throw descriptors away.
 
 import asyncio
 import errno
+import math
 import os
 import socket
 from collections import deque
@@ -16,6 +17,7 @@ from .frames import MAX_FRAME_BYTES, Frame, decode, encode
 
 MAX_FRAME_FDS = 253  # SCM_MAX_FD
 _RETRY_AFTER = 0.01
+_FRAMES_A_TURN = 8  # Each answer can bring another batch, and those must get served too.
 # On a Channel, a large frame goes in parts. Each starts with "+", and the last with a space.
 _PART_BYTES, _MORE = MAX_FRAME_BYTES - 1, b"+"
 _FD_BYTES = socket.CMSG_SPACE(4 * MAX_FRAME_FDS)
@@ -81,7 +83,7 @@ class Channel:
         self._parts: list[bytes] = []
         self._closed = False
         sock.setblocking(False)
-        self._loop.add_reader(sock.fileno(), self.read)
+        self._loop.add_reader(sock.fileno(), self.read, _FRAMES_A_TURN)
 
     def send(
         self, frame: Frame, files: Sequence[File] = (), then: Callable[[], None] = _nothing
@@ -94,9 +96,9 @@ class Channel:
         if idle:
             self._write()
 
-    def read(self) -> None:
-        """Handle every frame that has arrived."""
-        while not self._closed:
+    def read(self, most: float = math.inf) -> None:
+        """Handle the frames that have arrived."""
+        while not self._closed and (most := most - 1) >= 0:
             try:
                 data, fds = _receive_bytes(self._sock)
             except BlockingIOError:

@@ -70,34 +70,38 @@ def _format(frame: FrameType) -> str:
 class Stacks:
     """In the primary. An empty text means that no answer came."""
 
-    def __init__(self, pid: int, fd: int) -> None:
-        self._pid = pid
-        self._line = private(socket.socket(fileno=fd))
-        self._line.setblocking(False)
+    def __init__(self) -> None:
+        self._line: socket.socket | None = None  # It stays so if we had no descriptor for it.
         self._turn = asyncio.Lock()
         self._unread = ""
 
+    def connect(self, pid: int, fd: int) -> None:
+        self._pid, self._line = pid, private(socket.socket(fileno=fd))
+        self._line.setblocking(False)
+
     async def ask(self, *, all_threads: bool) -> str:
-        return await self._get(lambda: self._line.send(b"a" if all_threads else b"m"))
+        return await self._get(lambda line: line.send(b"a" if all_threads else b"m"))
 
     async def interrupt(self, *, all_threads: bool) -> str:
         number = _ALL_THREADS if all_threads else _MAIN_THREAD
-        return await self._get(lambda: os.kill(self._pid, number))
+        return await self._get(lambda _: os.kill(self._pid, number))
 
     def close(self) -> str:
         """Once it has ended. Returns what a fatal signal left."""
         self._read()
-        self._line.close()
+        if self._line is not None:
+            self._line.close()
+            self._line = None
         return _tidy("".join(self._unread.partition(_FATAL)[1:]))
 
-    async def _get(self, prompt: Callable[[], object]) -> str:
+    async def _get(self, prompt: Callable[[socket.socket], object]) -> str:
         async with self._turn:
             self._read()
-            if self._line.fileno() < 0 or _FATAL in self._unread:
+            if self._line is None or _FATAL in self._unread:
                 return ""
             self._unread = ""
             with contextlib.suppress(OSError):
-                prompt()
+                prompt(self._line)
             for _ in range(_STEPS):
                 await asyncio.sleep(_STEP)
                 if not self._read() and self._unread:
@@ -107,7 +111,7 @@ class Stacks:
     def _read(self) -> bool:
         before = len(self._unread)
         with contextlib.suppress(OSError):
-            while data := self._line.recv(65536):
+            while self._line and (data := self._line.recv(65536)):
                 self._unread += data.decode(errors="replace")
         return len(self._unread) > before
 

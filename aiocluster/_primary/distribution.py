@@ -18,7 +18,7 @@ from .moves import Move
 if TYPE_CHECKING:
     from .worker import Worker
 
-STUCK_AFTER = 1.5  # Three missed heartbeats. What is offered cannot be taken back.
+STUCK_AFTER = 1.5  # Six missed heartbeats. What is offered cannot be taken back.
 
 
 class Distribution:

@@ -43,8 +43,7 @@ class Hangs:
             task.cancel()
 
     async def _explain(self, worker: Worker, progress: int, verdict: Verdict) -> None:
-        if (stacks := worker._stacks) is None:
-            return
+        stacks = worker._stacks
         answer = await stacks.ask(all_threads=verdict is Verdict.HUNG)
         stack = answer or await stacks.interrupt(all_threads=False)
         if worker._dead or is_being_debugged(worker.pid, stack):
@@ -72,6 +71,6 @@ async def stacks_of(worker: Worker) -> str:
     title = f"Worker {worker.id} (index {worker.index}, pid {worker.pid}, {worker.state})"
     if text := await worker._questions.ask("stacks", ANSWER_WITHIN):
         return f"{title}\n\n{text}"
-    if stacks := worker._stacks:
-        text = await stacks.ask(all_threads=True) or await stacks.interrupt(all_threads=False)
+    stacks = worker._stacks
+    text = await stacks.ask(all_threads=True) or await stacks.interrupt(all_threads=False)
     return f"{title}\n\nIts loop is blocked, so it cannot list its tasks.\n{text or _NO_STACK}\n"

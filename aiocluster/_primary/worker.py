@@ -60,7 +60,7 @@ class Worker:
         self._failure: Failure | None = None
         self._reason: str | None = None  # Why we asked it to end.
         self._has_served = self._killed = self._dead = self._hung = False
-        self._stacks: Stacks | None = None
+        self._stacks = Stacks()
         self._metrics: list[Family] = []  # As it last reported them.
         self._scraping: asyncio.Task[None] | None = None
         self._wants_removal = False
@@ -202,7 +202,7 @@ class Worker:
                 if fds:
                     self._pidfd = private(FileIO(fds[0]))
                     self._loop.add_reader(fds[0], self._on_death)
-                    self._stacks = Stacks(pid, fds[1])
+                    self._stacks.connect(pid, fds[1])
                 self._primary.publish(WorkerStarted(self))
             case frames.Ready():
                 self._primary.report(events.Ready(self.id))
@@ -268,7 +268,7 @@ class Worker:
         self._questions.close()
         self._primary.retired_metrics.add(self._metrics, None)
         self._metrics = []
-        last_words = f"\n{text}" if self._stacks and (text := self._stacks.close()) else ""
+        last_words = f"\n{text}" if (text := self._stacks.close()) else ""
         ending = processes.describe_exit(status)
         asked = self._reason is not None
         clean = asked and not self._killed and not status

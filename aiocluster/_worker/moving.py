@@ -105,14 +105,21 @@ class Mover:
 
 
 def take(
-    frame: frames.Deal | frames.Move, fds: list[int] | None, channel: Channel, engine: Engine
+    frame: frames.Deal | frames.Move,
+    fds: list[int] | None,
+    channel: Channel,
+    engine: Engine,
+    host: Host,
 ) -> None:
     def adopt() -> None:
+        host.work.discard(pending)
         if fds and isinstance(frame, frames.Deal):
             _adopt_dealt(engine, frame, fds)
         elif fds and isinstance(frame, frames.Move):
             _adopt_moved(engine, frame, fds)
 
+    # The answer can be held up behind a large report, and a drain must not end meanwhile.
+    host.work.add(pending := host.loop.create_future())
     channel.send(frames.Taken(fds is not None), then=adopt)
 
 

@@ -35,10 +35,10 @@ def begin(birth: Birth, lifeline: int) -> None:
     # From us and not the template, so that the primary can watch us even if the template dies.
     with (
         processes.watch(os.getpid()) as pidfd,
-        stacks.enable() as pipe,
+        stacks.enable() as line,
         contextlib.suppress(ConnectionError),
     ):
-        control.send(birth.control, frames.Hello(os.getpid()), [pidfd, pipe])
+        control.send(birth.control, frames.Hello(os.getpid()), [pidfd, line])
     birth.show(birth.index)
     disown_finalizers()
     inheritance.reseed()

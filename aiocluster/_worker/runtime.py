@@ -219,7 +219,7 @@ class Runtime:
             case frames.Deal() | frames.Move() if self._engine and self._acceptor:
                 if fds is None:
                     self._acceptor.complain_of_no_room()
-                moving.take(frame, fds, self._channel, self._engine)
+                moving.take(frame, fds, self._channel, self._engine, self._host)
             case frames.Moved(taken):
                 self._mover.on_answer(taken)
             case frames.Seating(indexes) if self._drain is None:

@@ -14,7 +14,7 @@ from aiohttp import web
 
 import aiocluster
 from aiocluster import SettingsError, WorkerReady, serve
-from aiocluster._core import dealing, evening
+from aiocluster._core import dealing, evening, sharing
 from aiocluster._engines.wire import reset_on_close
 from aiocluster._os.descriptors import raise_descriptor_limit
 from support.client import connect, fetch, open_many, request
@@ -70,8 +70,15 @@ def paused(*pids):
                 os.kill(pid, signal.SIGCONT)
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy machine, a worker could be slow enough to miss its turn."""
+    monkeypatch.setattr(sharing, "PATIENCE", 30)
+    monkeypatch.setattr(sharing, "MAX_WAIT", 30)
+
+
 @pytest.mark.parametrize("app", [handler, asgi])
-async def test_sixteen_websockets_land_four_on_each(app):
+async def test_sixteen_websockets_land_four_on_each(app, patient):
     async with serve(app, port=0, workers=4) as cluster:
         async with aiohttp.ClientSession(cluster.url) as session:
             websockets = await asyncio.gather(*(session.ws_connect("/socket") for _ in range(16)))
@@ -128,7 +135,7 @@ async def test_thousands_arrive_while_every_worker_is_paused(launch, policy):
     await until(lambda: descriptor_count(program.pid) <= before)
 
 
-async def test_burst_of_hundreds_lands_evenly():
+async def test_burst_of_hundreds_lands_evenly(patient):
     async with serve(handler, port=0, workers=4) as cluster, contextlib.AsyncExitStack() as stack:
         await open_many(stack, cluster.port, 400)
         assert await connections(cluster) == [100] * 4

@@ -57,7 +57,9 @@ class Server:
         """Both ends of a worker's control channel."""
         ours, theirs = control.pair()
         primary = control.Channel(ours, lambda frame, _: courier.on_answer(frame.taken))
-        self.channel = control.Channel(theirs, lambda *got: take(*got, self.channel, self.engine))
+        self.channel = control.Channel(
+            theirs, lambda *got: take(*got, self.channel, self.engine, self.host)
+        )
         courier = Courier(primary)
         self.acceptor = self.dealer = Dealer([listener], sticky=sticky)
         self.dealer.seat({1: (0, courier)})

@@ -178,4 +178,6 @@ def _client_ports(pid):
 
 def _is_unexpected(line):
     """A traceback through our own code. Those of the broken releases have only the app's frames."""
+    if " WARNING " in line:  # The stack of a worker that was paused.
+        return False
     return 'File "' in line and "/aiocluster/_" in line and ", in " in line

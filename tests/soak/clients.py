@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidMessage
 from support.client import Client, request
 from support.traffic import Traffic
 
-from .app import PARTS
+PARTS = 20  # As in app.py, whose import would register its handler in this process.
 
 
 class Clients(Traffic):
