@@ -23,6 +23,7 @@ from .descriptors import private
 
 _MAIN_THREAD, _ALL_THREADS = signal.SIGRTMAX - 2, signal.SIGRTMAX - 1
 _STEP, _STEPS = 0.02, 20
+_MAX_TEXT = 200_000
 _FATAL = "Fatal Python error"
 _OUR_START = "/aiocluster/_worker/process.py"
 _FROM_OUR_START = re.compile(rf'  File ".*{_OUR_START}", line \d+ in .*\n(  .*\n)*')
@@ -58,7 +59,7 @@ def _answer(primary: socket.socket, main: int) -> None:
             threads = other_threads(threading.get_ident())
             wanted = threads.values() if question.endswith(b"a") else [threads[main]]
             text = "\n".join(f"Thread {name}:\n{stack}" for name, stack in wanted)
-            primary.sendall(text[:100_000].encode(errors="replace"))
+            primary.sendall(text[:_MAX_TEXT].encode(errors="replace"))
 
 
 def _format(frame: FrameType) -> str:
@@ -78,6 +79,8 @@ class Stacks:
     def connect(self, pid: int, fd: int) -> None:
         self._pid, self._line = pid, private(socket.socket(fileno=fd))
         self._line.setblocking(False)
+        # faulthandler's many small writes soon fill it, and a dying worker would wait for us.
+        asyncio.get_running_loop().add_reader(fd, self._read)
 
     async def ask(self, *, all_threads: bool) -> str:
         return await self._get(lambda line: line.send(b"a" if all_threads else b"m"))
@@ -89,9 +92,7 @@ class Stacks:
     def close(self) -> str:
         """Once it has ended. Returns what a fatal signal left."""
         self._read()
-        if self._line is not None:
-            self._line.close()
-            self._line = None
+        self._hang_up()
         return _tidy("".join(self._unread.partition(_FATAL)[1:]))
 
     async def _get(self, prompt: Callable[[socket.socket], object]) -> str:
@@ -103,17 +104,30 @@ class Stacks:
             with contextlib.suppress(OSError):
                 prompt(self._line)
             for _ in range(_STEPS):
+                before = self._unread
                 await asyncio.sleep(_STEP)
-                if not self._read() and self._unread:
+                self._read()
+                if before and before == self._unread:
                     break
             return _tidy(self._unread)
 
-    def _read(self) -> bool:
-        before = len(self._unread)
-        with contextlib.suppress(OSError):
-            while self._line and (data := self._line.recv(65536)):
-                self._unread += data.decode(errors="replace")
-        return len(self._unread) > before
+    def _read(self) -> None:
+        while self._line is not None:
+            try:
+                data = self._line.recv(65536)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            self._unread = (self._unread + data.decode(errors="replace"))[-_MAX_TEXT:]
+            if not data:
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._line is not None:
+            asyncio.get_running_loop().remove_reader(self._line.fileno())
+            self._line.close()
+            self._line = None
 
 
 def is_being_debugged(pid: int, stack: str) -> bool:

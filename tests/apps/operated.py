@@ -27,6 +27,10 @@ def guilty_of_holding_the_gil():
     re.match("(a+)+b", "a" * 100)
 
 
+def crash_deep_down(depth):
+    return crash_deep_down(depth - 1) if depth else ctypes.string_at(0)
+
+
 async def waits_for_ever():
     await asyncio.Event().wait()
 
@@ -63,7 +67,7 @@ async def handler(request):
         case "/wait":
             await waits_for_ever()
         case "/segfault":
-            ctypes.string_at(0)
+            crash_deep_down(80)
         case "/breakpoint":
             answer = "unchanged"
             breakpoint()

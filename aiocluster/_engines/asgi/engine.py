@@ -67,8 +67,8 @@ class _Lifespan:
         try:
             await app(scope, self._receive, self._send)
         except (Exception, SystemExit) as error:
-            if self.task.cancelling():  # A stop came during its start-up.
-                return None
+            if (task := asyncio.current_task()) and task.cancelling():
+                return None  # A stop came during its start-up.
             if self._takes_part and not self._answer.done():
                 return error
             if self._takes_part and self._answer.result() is None:
