@@ -32,9 +32,8 @@ PING_EVERY = 20.0  # A client that has sent nothing by the next ping is dropped.
 # A frame's first byte.
 _WHOLE = _WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _PONG = 0x8A
-_MAX_QUEUED_PONGS = (
-    100  # Between two pings of ours. For a client that is not reading, they pile up.
-)
+# Between two pings of ours. For a client that is not reading, they pile up.
+_MAX_QUEUED_PONGS = 100
 _EXTENSIONS = enable_server_permessage_deflate(None)
 _QUIET = logging.Logger(__name__, logging.CRITICAL)  # A client's faults are not ours to log.
 _OPEN, _TEXT, _BINARY, _CONTINUATION = State.OPEN, Opcode.TEXT, Opcode.BINARY, Opcode.CONT
