@@ -10,6 +10,7 @@ from typing import Any
 from .._core.dealing import sticky_index
 from .._log import log
 from .descriptors import descriptor_limit
+from .listeners import BACKLOG
 
 Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
 
@@ -61,7 +62,7 @@ class Acceptor:
     def close(self, *, take_queued: bool) -> None:
         """At a stop, those in the kernel's queue have sent requests that no one else will read."""
         for listener in self._listeners if take_queued else ():
-            self._accept(listener, int(listener.family), socket.SOMAXCONN * 16)
+            self._accept(listener, int(listener.family), BACKLOG)
         self.pause()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
