@@ -23,10 +23,12 @@ def start_accepting(
             listener.setsockopt(
                 socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.client_speaks_first
             )
-    acceptor = Acceptor(listeners, engine.adopt)
-    if policy == "balanced":
-        acceptor = Balanced(listeners, engine, scoreboard, slot)
-    # Or else the primary accepts. If it dies, we still take what it left in the queue.
+    acceptor = (
+        Balanced(listeners, engine, scoreboard, slot)
+        if policy == "balanced"
+        else Acceptor(listeners, engine.adopt)
+    )
+    # Under the others the primary accepts. If it dies, we still take what it left in the queue.
     if policy in ("balanced", "shared"):
         acceptor.resume()
     return acceptor
