@@ -30,6 +30,7 @@ def main() -> None:
     compileall.compile_dir(Path(__file__).parents[1] / "aiocluster", quiet=1)
     with tempfile.TemporaryDirectory() as files:
         Path(files, "1mb.bin").write_bytes(os.urandom(1024 * 1024))
+        Path(files, "3kb.bin").write_bytes(os.urandom(3000))
         certificate = trustme.CA().issue_cert("127.0.0.1")
         certificate.private_key_and_cert_chain_pem.write_to_path(f"{files}/server.pem")
         for name in options.rows or ROWS:

@@ -66,11 +66,12 @@ class Cost(Throughput):
 @dataclass(frozen=True)
 class Echoes:
     size: int
+    kind: str = "websocket"
 
     unit = "echoes/s"
 
     def __call__(self, server: Running, seconds: int) -> float:
-        client = [sys.executable, str(APPS / "echo_client.py")]
+        client = [sys.executable, str(APPS / "echo_client.py"), self.kind]
         command = [*on_second_core(), *client, *map(str, (server.port, self.size, seconds))]
         return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -16,7 +16,6 @@ class Row:
 
 # These run a bare hello world of their own, with no framework, where we run an Application.
 OTHERS = [uvicorn(), granian("asgi"), granian("rsgi"), node()]
-WITH_MIDDLEWARE = "aiohttp_app:app_with_middleware"
 BOTH_CORES = {"workers": 2, "pinned": False}
 
 
@@ -28,10 +27,23 @@ def asgi_servers(module: str, granian_flags: str = "--no-ws", **how) -> list[Ser
     ]
 
 
+def aiohttp_servers(app: str = "app", **how) -> list[Server]:
+    return [aiocluster(f"aiohttp_app:{app}", **how), gunicorn(f"aiohttp_app:{app}", **how)]
+
+
 def policies(*names: str, app: str = "asgi_app:asgi", pinned: bool = False) -> list[Server]:
     return [aiocluster(app, name, f"--policy {name}", workers=2, pinned=pinned) for name in names]
 
 
+AIOHTTP, AIOHTTP_TLS = aiohttp_servers(), aiohttp_servers(tls=True)
+BLOCKING = [Server("aiocluster", "-m forms blocking {port}"), gunicorn()]
+ENTERED = [Server("aiocluster", "-m forms entered {port}"), gunicorn()]
+STREAMS = [
+    aiocluster("stream_app:connected"),
+    Server("uvloop alone", "-m stream_app {port}"),
+    node("node_stream.js"),
+]
+FILES = asgi_servers("files_app")
 BODIES = asgi_servers("bodies_app")
 ECHOES = asgi_servers("bodies_app", "--ws")
 EIGHT = {"workers": 8, "pinned": False}
@@ -41,28 +53,51 @@ EIGHT_FASTAPI = [
 ]
 
 ROWS = {
-    "keep-alive": Row("Hello world, keep-alive", Throughput(), [aiocluster(), gunicorn(), *OTHERS]),
+    "keep-alive": Row("Hello world, keep-alive", Throughput(), [*AIOHTTP, *OTHERS]),
     "connect": Row(
         "Hello world, a new connection for each request",
         Throughput(keep_alive=False),
-        [aiocluster(), gunicorn(), *OTHERS],
+        [*AIOHTTP, *OTHERS],
     ),
     "connect-cost": Row(
         "The same, by the server's CPU time",
         Cost(keep_alive=False),
-        [aiocluster(), gunicorn()],
+        AIOHTTP,
     ),
     "json": Row(
         "1 KB JSON POST with a path parameter and a query, each URL different",
         Throughput(script="orders.lua"),
-        [aiocluster(), gunicorn()],
+        AIOHTTP,
     ),
     "middleware": Row(
         "Keep-alive through a middleware that reads and sets a header",
         Throughput(),
-        [aiocluster(WITH_MIDDLEWARE), gunicorn(WITH_MIDDLEWARE)],
+        aiohttp_servers("app_with_middleware"),
     ),
-    "file": Row("A 1 MB static file", Throughput("/static/1mb.bin"), [aiocluster(), gunicorn()]),
+    "file": Row("A 1 MB static file", Throughput("/static/1mb.bin"), AIOHTTP),
+    "small-file": Row("A 3 KB static file", Throughput("/static/3kb.bin"), AIOHTTP),
+    "cookie": Row("Reading and setting a cookie", Throughput("/login"), AIOHTTP),
+    "subapp": Row("A sub-application's route", Throughput("/api/items/7"), AIOHTTP),
+    "signal": Row("With on_response_prepare", Throughput(), aiohttp_servers("app_with_signal")),
+    "aiohttp-upload": Row(
+        "A 10 MB upload", Throughput("/upload", script="upload.lua", connections=4), AIOHTTP
+    ),
+    "aiohttp-download": Row("A 10 MB download", Throughput("/download", connections=4), AIOHTTP),
+    "aiohttp-stream": Row("A response in 100 parts of 1 KB", Throughput("/stream"), AIOHTTP),
+    "aiohttp-websocket": Row("WebSocket echoes of 100 bytes", Echoes(100), AIOHTTP),
+    "aiohttp-websocket-large": Row("WebSocket echoes of 60 KB", Echoes(60_000), AIOHTTP),
+    "aiohttp-deflate": Row("Compressed echoes of 1 KB", Echoes(1000, "deflate"), AIOHTTP),
+    "aiohttp-tls": Row("TLS, keep-alive", Throughput(), AIOHTTP_TLS),
+    "aiohttp-tls-connect": Row("TLS, a handshake each", Throughput(keep_alive=False), AIOHTTP_TLS),
+    "aiohttp-tls-file": Row("TLS, a 1 MB file", Throughput("/static/1mb.bin"), AIOHTTP_TLS),
+    "blocking": Row("Keep-alive, by serve(app)", Throughput(), BLOCKING),
+    "entered": Row("Keep-alive, by async with serve(app)", Throughput(), ENTERED),
+    "command-launch": Row("Launching one worker, by the command", Launch(), AIOHTTP),
+    "blocking-launch": Row("Launching one worker, by serve(app)", Launch(), BLOCKING),
+    "entered-launch": Row("Launching one worker, by async with", Launch(), ENTERED),
+    "streams": Row("Streams, echoes of 100 bytes", Echoes(100, "stream"), STREAMS),
+    "streams-large": Row("Streams, echoes of 60 KB", Echoes(60_000, "stream"), STREAMS),
+    "streams-connect": Row("Streams, short connections", Throughput(keep_alive=False), STREAMS),
     "cpu": Row(
         "A CPU-bound handler",
         Throughput("/compute"),
@@ -75,6 +110,9 @@ ROWS = {
         asgi_servers("asgi_app"),
     ),
     "fastapi": Row("FastAPI hello world", Throughput(), asgi_servers("fastapi_app")),
+    "django": Row("Django, a plain view", Throughput(connections=16), asgi_servers("django_app")),
+    "asgi-file": Row("Starlette, a 1 MB static file", Throughput("/static/1mb.bin"), FILES),
+    "asgi-small-file": Row("Starlette, a 3 KB static file", Throughput("/static/3kb.bin"), FILES),
     "asgi-bounds": Row(
         "Bare ASGI, keep-alive, beside two servers that do less than any real one can",
         Throughput(),
@@ -105,6 +143,10 @@ ROWS = {
     ),
     "websocket": Row("WebSocket echoes of 100 bytes", Echoes(100), ECHOES),
     "websocket-large": Row("WebSocket echoes of 60 KB", Echoes(60_000), ECHOES),
+    "websocket-huge": Row("WebSocket echoes of 1 MB", Echoes(1_000_000), ECHOES),
+    # granian has no compression.
+    "deflate": Row("Compressed echoes of 1 KB", Echoes(1000, "deflate"), ECHOES[::2]),
+    "deflate-large": Row("Compressed echoes of 60 KB", Echoes(60_000, "deflate"), ECHOES[::2]),
     "memory": Row(
         "Memory of 8 FastAPI workers and all else",
         Memory(keep_alive=False),

@@ -42,8 +42,11 @@ def gunicorn(
     worker: str = "aiohttp.GunicornUVLoopWebWorker",
     **how,
 ) -> Server:
+    name = f"gunicorn {flags}".strip()
+    if how.get("tls"):
+        flags += " --certfile {files}/server.pem --keyfile {files}/server.pem"
     return Server(
-        f"gunicorn {flags}".strip(),
+        name,
         f"-m gunicorn {app} -k {worker} -b 127.0.0.1:{{port}} "
         f"-w {{workers}} --keep-alive 75 --backlog 4096 {flags}",
         **how,

@@ -1,12 +1,11 @@
 """Workers that time the public calls of the bus and state when the primary asks them to."""
 
 import asyncio
+import copy
 import time
 
-from aiocluster import PRIMARY, bus, state
+from aiocluster import bus, offload, state
 
-SMALL = {"user": 12345, "action": "update", "path": "/items/42", "ok": True}  # About 60 bytes.
-NESTED = {"user": {"id": 12345}, "tags": ["update", "items"], "score": 0.5}
 app = None
 
 bus.on("sink")(lambda message: None)
@@ -25,12 +24,21 @@ async def rate(count: int, call, tasks: int = 1, then=None) -> float:
     return count / (time.perf_counter() - began)
 
 
+async def rate_in_a_thread(count: int, call) -> float:
+    began = time.perf_counter()
+    await asyncio.to_thread(lambda: [call() for _ in range(count)])
+    return count / (time.perf_counter() - began)
+
+
+async def hold(lock) -> None:
+    async with lock:
+        pass
+
+
 @bus.on("measure")
 async def measure(message) -> float:
     order = message.data
-    count, to, tasks = order["count"], order.get("to", PRIMARY), order.get("tasks", 1)
-    data = SMALL | {"padding": "x" * order["size"]} if "size" in order else SMALL
-    data = NESTED if order.get("nested") else data
+    count, data, to, tasks = (order[name] for name in ("count", "data", "to", "tasks"))
     match order["what"]:
         case "send":
             arrived = lambda: bus.request("echo", to=to)  # noqa: E731
@@ -43,4 +51,15 @@ async def measure(message) -> float:
             )
         case "incr":
             return await rate(count, lambda _: state.incr("hits"), tasks)
-    return await rate(count, lambda n: state.set(f"session:{n}", SMALL, ttl=order["ttl"]), tasks)
+        case "thread":
+            return await rate_in_a_thread(count, lambda: state.sync.incr("hits"))
+        case "get":
+            await state.set("value", data)
+            return await rate(count, lambda _: state.get("value"), tasks)
+        case "set":
+            return await rate(count, lambda _: state.set("value", data, ttl=60), tasks)
+        case "lock":
+            return await rate(count, lambda _: hold(state.lock("report")), tasks)
+        case "offload":
+            return await rate(count, lambda _: offload(copy.copy, data), tasks)
+    return await rate(count, lambda n: state.set(f"session:{n}", data, ttl=order["ttl"]), tasks)
