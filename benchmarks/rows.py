@@ -44,6 +44,7 @@ STREAMS = [
     node("node_stream.js"),
 ]
 FILES = asgi_servers("files_app")
+PATHSEND = [aiocluster("files_app:asgi", flags="--pathsend"), *FILES[1:]]
 BODIES = asgi_servers("bodies_app")
 ECHOES = asgi_servers("bodies_app", "--ws")
 EIGHT = {"workers": 8, "pinned": False}
@@ -112,7 +113,8 @@ ROWS = {
     "fastapi": Row("FastAPI hello world", Throughput(), asgi_servers("fastapi_app")),
     "django": Row("Django, a plain view", Throughput(connections=16), asgi_servers("django_app")),
     "asgi-file": Row("Starlette, a 1 MB static file", Throughput("/static/1mb.bin"), FILES),
-    "asgi-small-file": Row("Starlette, a 3 KB static file", Throughput("/static/3kb.bin"), FILES),
+    "pathsend": Row("The same, with pathsend", Throughput("/static/1mb.bin"), PATHSEND),
+    "pathsend-small": Row("A 3 KB file, with pathsend", Throughput("/static/3kb.bin"), PATHSEND),
     "asgi-bounds": Row(
         "Bare ASGI, keep-alive, beside two servers that do less than any real one can",
         Throughput(),

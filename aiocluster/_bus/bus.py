@@ -124,7 +124,7 @@ class Bus:
         self, type: str, data: object = None, *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> dict[int, Any]:
         """Ask every serving worker. Returns each one's reply, or its exception, by id."""
-        self._end.require_wire()
+        self._end.require_link()
         # A mistake of the caller is raised, and not returned as each worker's.
         encode(MESSAGE, 0, 0, type, data)
         require_seconds("timeout", timeout)

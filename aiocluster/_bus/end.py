@@ -11,14 +11,14 @@ from .calls import Call, error_named
 from .codec import ANY, CALL, CANCEL, EVERY_WORKER, HUB, JOB, PRIMARY, REPLY, Envelope, encode
 from .credit import OVERHEAD, Window, gone
 from .inbox import Inbox
-from .link import Wire
+from .link import Link
 
 
 class End:
     def __init__(self, outside: str) -> None:
         """`outside` is the error for using it while it is not connected."""
         self.id = PRIMARY
-        self.wire: Wire | None = None
+        self.link: Link | None = None
         self.loop: asyncio.AbstractEventLoop | None = None  # For calls from other threads.
         self.thread: int | None = None  # The only one that may make async calls, if any.
         self.shares_broadcasts = False
@@ -32,8 +32,8 @@ class End:
         self._outside = outside
         self._lost = False
 
-    def connect(self, id: int, wire: Wire, loop: asyncio.AbstractEventLoop) -> None:
-        self.id, self.wire, self.loop, self._lost = id, wire, loop, False
+    def connect(self, id: int, link: Link, loop: asyncio.AbstractEventLoop) -> None:
+        self.id, self.link, self.loop, self._lost = id, link, loop, False
         self.thread = get_ident()
         self.members.clear()
         self.windows.clear()
@@ -48,26 +48,26 @@ class End:
         self.inbox.end_listeners()
 
     def disconnect(self) -> None:
-        self.wire = self.loop = None
+        self.link = self.loop = None
         self.windows = {}
 
     def announce(self, type: str) -> None:
         self.emit(codec.HANDLES, HUB, 0, type, self.inbox.handlers[type].concurrency)
 
-    def require_wire(self) -> Wire:
-        if self.wire is None:
+    def require_link(self) -> Link:
+        if self.link is None:
             raise NotInClusterError(self._outside)
         if self._lost:
             raise gone(PRIMARY)
-        return self.wire
+        return self.link
 
     def emit(self, op: int, to: int, id: int, type: str, data: object) -> None:
         """Send what needs no credit."""
         self.write(encode(op, to, id, type, data))
 
     def write(self, lines: bytes) -> None:
-        if self.wire is not None:
-            self.wire.write(lines)
+        if self.link is not None:
+            self.link.write(lines)
 
     def post(self, op: int, to: int, id: int, type: str, data: object) -> Any:
         """Send within the destination's credit. Returns what to await, which is usually nothing."""
@@ -78,24 +78,24 @@ class End:
         if (room := window.room - len(line) - OVERHEAD) <= 0:
             return window.write(line)
         window.room = room
-        self.wire.write(line)  # type: ignore[union-attr]
+        self.link.write(line)  # type: ignore[union-attr]
         return SENT
 
     def begin(self, to: int) -> tuple[int, Call]:
         if get_ident() != self.thread:
             self._check_thread()
-        if not self.calls and self.wire is not None:
-            self.wire.expect_answer()
+        if not self.calls and self.link is not None:
+            self.link.expect_answer()
         self.last_id = id = self.last_id + 1
         self.calls[id] = call = self.call_class(to, asyncio.get_running_loop().create_future())
         return id, call
 
     async def call(self, name: str, key: str = "", *arguments: object) -> Any:
         """Ask the hub. Once made, a call takes effect even if its caller is cancelled."""
-        wire = self.require_wire()
+        link = self.require_link()
         id, call = self.begin(HUB)
         try:
-            wire.write(encode(CALL, HUB, id, key, [name, *arguments]))
+            link.write(encode(CALL, HUB, id, key, [name, *arguments]))
             return await call.future
         finally:
             del self.calls[id]
@@ -141,7 +141,7 @@ class End:
                 call.fail(gone(blame))
 
     def _check_thread(self) -> None:
-        self.require_wire()
+        self.require_link()
         if self.thread is not None:
             raise RuntimeError(
                 "The bus and the state belong to the event loop of another thread. "
@@ -149,12 +149,12 @@ class End:
             )
 
     def _open_window(self, to: int) -> Window:
-        wire = self.require_wire()
+        link = self.require_link()
         if to not in (PRIMARY, ANY, EVERY_WORKER) and to not in self.members:
             if type(to) is not int or to < 0:
                 raise TypeError(f"to= takes a worker's id, aiocluster.PRIMARY or ANY, not {to!r}.")
             raise gone(to)
-        window = self.windows[to] = Window(to, wire.write)
+        window = self.windows[to] = Window(to, link.write)
         return window
 
 

@@ -19,7 +19,7 @@ _STAY_AWAKE = 100e-6
 Receive = Callable[[Sequence[Envelope]], None]
 
 
-class Wire(Protocol):
+class Link(Protocol):
     @property
     def unsent(self) -> bytes | bytearray: ...
 
@@ -57,18 +57,23 @@ class Loopback:
         pass
 
 
-class Link:
+class SocketLink:
     """A turn's first line leaves at once, for latency. The rest leave together, for throughput."""
 
     def __init__(
-        self, sock: socket.socket, receive: Receive, on_end: Callable[[], None] = lambda: None
+        self,
+        sock: socket.socket,
+        receive: Receive,
+        on_end: Callable[[], None] = lambda: None,
+        *,
+        parses_bulk: bool = True,
     ) -> None:
         self.unsent = bytearray()
         self._sock = private(sock)
         self._receive = receive
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._decoder = Decoder()
+        self._decoder = Decoder(parses_bulk=parses_bulk)
         self._closed = self._corked = self._blocked = False
         self._write_at = _FIRST_WRITE_BYTES
         self._awake_until = 0.0

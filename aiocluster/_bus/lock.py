@@ -24,7 +24,7 @@ class Lock:
 
     async def __aenter__(self) -> None:
         end = self._end
-        end.require_wire()
+        end.require_link()
         id, call = end.begin(HUB)
         hold = _Hold(end, id)
         try:
@@ -96,8 +96,8 @@ class _Hold:
             self._timer = asyncio.get_running_loop().call_later(left + 0.002, self._check)
 
     def _check(self) -> None:
-        if self._end.wire is not None:
-            self._end.wire.read()  # If our loop was blocked, renewals are waiting.
+        if self._end.link is not None:
+            self._end.link.read()  # If our loop was blocked, renewals are waiting.
         if self._until <= time.monotonic() and not self.lost and self.task is not None:
             self.lost = True
             self.task.cancel()

@@ -4,6 +4,9 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+import orjson
+
+from .codec import not_json
 from .end import End
 from .lock import Lock, SyncLock
 from .sync import blocking, require_seconds
@@ -24,7 +27,7 @@ class State:
 
     async def get(self, key: str, default: Any = None) -> Any:
         found = await self._end.call("get", *_arguments(key))
-        return found[0] if found else default
+        return default if found is None else _value_in(found, key)
 
     async def set(self, key: str, value: object, *, ttl: Ttl = None) -> None:
         """Replace the value, and its expiry too."""
@@ -36,7 +39,7 @@ class State:
 
     async def setdefault(self, key: str, default: object, *, ttl: Ttl = None) -> Any:
         """Set the key if it is missing. Returns the value that it then has."""
-        return await self._end.call("setdefault", *_arguments(key, ttl, default))
+        return _value_in(await self._end.call("setdefault", *_arguments(key, ttl, default)), key)
 
     async def compare_and_set(
         self, key: str, expected: object, value: object, *, ttl: Ttl = None
@@ -68,6 +71,14 @@ class SyncState:
 
     def lock(self, key: str, *, timeout: float | None = None) -> SyncLock:
         return SyncLock(self._state._end, self._state.lock(key, timeout=timeout))
+
+
+def _value_in(found: list[Any] | str, key: str) -> Any:
+    """A back end wraps a value in a list, or leaves to us a text that it cannot vouch for."""
+    try:
+        return orjson.loads(found) if isinstance(found, str) else found[0]
+    except orjson.JSONDecodeError:
+        raise not_json(key) from None
 
 
 def _arguments(key: str, ttl: Ttl = None, *values: object) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Coroutine
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from .end import End
@@ -16,13 +17,17 @@ def blocking(end: End, method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[
     @functools.wraps(method)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         loop = loop_of(end)
-        return asyncio.run_coroutine_threadsafe(method(*arguments, **keywords), loop).result()
+        # Not run_coroutine_threadsafe(), whose second future takes as long as the call itself.
+        finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        work = method(*arguments, **keywords)
+        loop.call_soon_threadsafe(lambda: loop.create_task(work).add_done_callback(finished.put))
+        return finished.get().result()
 
     return call
 
 
 def loop_of(end: End) -> asyncio.AbstractEventLoop:
-    end.require_wire()
+    end.require_link()
     assert end.loop is not None
     if asyncio._get_running_loop() is end.loop:
         raise RuntimeError(

@@ -9,7 +9,7 @@ MAX_FRAME_BYTES = 160 * 1024  # Under the default size of a socket's send buffer
 
 # A reload may run a newer aiocluster under this primary. Raise PROTOCOL with any change to the
 # frames, the settings, the bus or the scoreboard. A template that differs exits with INCOMPATIBLE.
-PROTOCOL = 2
+PROTOCOL = 3
 INCOMPATIBLE = 78
 
 _KINDS: dict[str, type["Frame"]] = {}

@@ -32,6 +32,7 @@ _CONTROL_COMMANDS = {
 _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
     "bind": {"action": "append", "metavar": "ADDRESS"},
     "preload": {"action": argparse.BooleanOptionalAction},
+    "pathsend": {"action": argparse.BooleanOptionalAction},
     "access_log": {"action": argparse.BooleanOptionalAction},
     "admin": {"metavar": "ADDRESS"},
     "watch": {"nargs": "?", "const": True, "metavar": "PATHS"},

@@ -1,6 +1,7 @@
 """Forking the command's first template early, while this is still all but a fresh interpreter.
 
-It then gets ready on another core, as the primary does the same.
+It then gets ready on another core, as the primary does the same. What both need is imported
+first, and so only once.
 """
 
 import contextlib
@@ -11,6 +12,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import uvloop  # noqa: F401
+
+from .._bus import worker  # noqa: F401
+from .._channel import control, scoreboard  # noqa: F401
 from .._os import inheritance, processes
 from .._os.descriptors import occupy_standard_descriptors, private
 

@@ -130,9 +130,17 @@ class _Protocol(asyncio.StreamReaderProtocol):
 class _Writer(asyncio.StreamWriter):
     """As on asyncio's own loop, drain() tells that the client has gone. uvloop's write() raises."""
 
+    _transport: asyncio.Transport
+    _protocol: Any
+    _reader: Any
+
     def write(self, data: Any) -> None:
-        if not self.is_closing():
-            super().write(data)
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def drain(self) -> None:
+        if self._protocol._paused or self._reader._exception or self._transport.is_closing():
+            await super().drain()
 
     def writelines(self, data: Any) -> None:
         if not self.is_closing():

@@ -12,7 +12,7 @@ from .._bus.credit import OVERHEAD
 from .._bus.end import End
 from .._bus.hub import Hub
 from .._bus.hub.memory import MemoryBackend
-from .._bus.link import Link
+from .._bus.link import SocketLink
 from .._errors import BusFullError
 from .._settings import Settings
 
@@ -54,7 +54,8 @@ class Switchboard:
             self.hub.connect(ELSEWHERE, self._elsewhere, asyncio.get_running_loop())
 
     def attach(self, worker: int, sock: socket.socket) -> None:
-        self.hub.attach(worker, link := Link(sock, partial(self.hub.receive, worker)))
+        link = SocketLink(sock, partial(self.hub.receive, worker), parses_bulk=False)
+        self.hub.attach(worker, link)
         self.hub.set_state(worker, "starting")
         link.flush()  # So that it knows the other workers before any of the app's code runs.
 

@@ -94,6 +94,12 @@ class Settings:
     root_path: str | None = _setting(
         None, values.path_prefix, "For ASGI: the prefix that a proxy has taken off each path."
     )
+    pathsend: bool = _setting(
+        False,
+        values.boolean,
+        "For ASGI: offer to send files for the app, which is several times as fast.",
+        "See [files](engines.md#files).",
+    )
     preload: bool | None = _setting(
         None,
         unless("auto", values.boolean),

@@ -26,7 +26,7 @@ class OneProcess:
         self.primary = Bus(self._primary)
 
     def require_free(self) -> None:
-        if end.wire is not None:
+        if end.link is not None:
             raise ClusterError("local() cannot be used inside a worker, or inside itself.")
 
     def open(self, loop: asyncio.AbstractEventLoop) -> None:

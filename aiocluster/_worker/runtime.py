@@ -10,7 +10,7 @@ import ssl
 from dataclasses import dataclass
 from typing import Any
 
-from .._bus.link import Link
+from .._bus.link import SocketLink
 from .._bus.worker import end
 from .._channel import frames
 from .._channel.control import Channel
@@ -82,7 +82,7 @@ class Runtime:
         self._drain: Drain | None = None
         self._may_run_once: asyncio.Future[bool] = self._loop.create_future()
         self._singletons: list[asyncio.Task[None]] = []
-        self._link = Link(birth.bus, end.receive, end.lose_hub)
+        self._link = SocketLink(birth.bus, end.receive, end.lose_hub)
         end.connect(birth.id, self._link, self._loop)
         end.shares_broadcasts = bool(self._settings.redis)
         offloading.run = offloading.Pool(self._settings.offload_workers).run

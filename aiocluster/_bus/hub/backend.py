@@ -5,26 +5,26 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from ..codec import FAIL, HUB, LEASE, PROGRESS, REPLY, pack
-from ..link import Wire
+from ..link import Link
 
 MIN_COUNT, MAX_COUNT = -(2**63), 2**63 - 1  # As in Redis.
 
 
 class Caller(NamedTuple):
-    wire: Wire
+    link: Link
     id: int
 
     def answer(self, result: object) -> None:
-        self.wire.write(pack([REPLY, HUB, self.id, "", result]))
+        self.link.write(pack([REPLY, HUB, self.id, "", result]))
 
     def refuse(self, error: Exception) -> None:
-        self.wire.put([FAIL, HUB, self.id, type(error).__name__, [str(error)]])
+        self.link.put([FAIL, HUB, self.id, type(error).__name__, [str(error)]])
 
     def must_wait(self) -> None:
-        self.wire.put([PROGRESS, HUB, self.id, "", None])
+        self.link.put([PROGRESS, HUB, self.id, "", None])
 
     def lease(self, until: float) -> None:
-        self.wire.put([LEASE, HUB, self.id, "", until])
+        self.link.put([LEASE, HUB, self.id, "", until])
 
 
 class Backend(Protocol):

@@ -12,7 +12,7 @@ from .. import codec
 from ..codec import ANY, BROADCAST, CALL, CANCEL, EVERY_WORKER, MARK, MEMBER, Envelope, pack
 from ..credit import WINDOW
 from ..end import End
-from ..link import Loopback, Wire
+from ..link import Link, Loopback
 from .backend import Backend, Caller
 from .fanout import Fanout
 from .jobs import Jobs
@@ -40,16 +40,16 @@ class Hub:
         self.jobs = Jobs(self._tell, load, on_dropped)
         self._on_missed = on_missed
         self._on_dropped = on_dropped
-        self._wires: dict[int, Wire] = {}
+        self._links: dict[int, Link] = {}
         self._states: dict[int, str] = {}  # Of the workers.
-        self._audience: dict[int, Wire] = {}  # Those of them that have missed no broadcast.
+        self._audience: dict[int, Link] = {}  # Those of them that have missed no broadcast.
         self._fanouts: dict[int, Fanout] = {}
         self._locks: dict[int, dict[int, str]] = {}  # By holder or waiter, and then by its call.
         self._deferred: dict[int, deque[tuple[Caller, str, list[Any]]]] = {}
 
     @property
     def backlog(self) -> int:
-        return sum(len(wire.unsent) for wire in self._wires.values())
+        return sum(len(link.unsent) for link in self._links.values())
 
     def connect(self, id: int, end: End, loop: asyncio.AbstractEventLoop) -> None:
         """An end in this process."""
@@ -57,31 +57,31 @@ class Hub:
         self.attach(id, Loopback(end.receive))
         end.inbox.open()
 
-    def attach(self, id: int, wire: Wire) -> None:
-        self._wires[id] = wire
+    def attach(self, id: int, link: Link) -> None:
+        self._links[id] = link
         self._locks[id] = {}
         for worker, state in self._states.items():
-            wire.put([MEMBER, worker, 0, state, None])
+            link.put([MEMBER, worker, 0, state, None])
 
     def set_state(self, worker: int, state: str) -> None:
-        wire = self._wires[worker]
+        link = self._links[worker]
         if worker not in self._states:
-            self._audience[worker] = wire
-            self.jobs.join(worker, wire)
+            self._audience[worker] = link
+            self.jobs.join(worker, link)
         self._states[worker] = state
         self._announce(worker, state)
         if state == "serving":
-            wire.read()  # To know its handlers before it is dealt any job.
+            link.read()  # To know its handlers before it is dealt any job.
         self.jobs.set_serving(worker, state == "serving")
 
     def detach(self, worker: int) -> None:
         """Only once it is dead for certain, since this frees its locks."""
-        wire = self._wires[worker]
-        wire.read()  # Its last words count.
-        wire.close()
+        link = self._links[worker]
+        link.read()  # Its last words count.
+        link.close()
         for id in reversed(list(self._locks[worker])):
             self._unlock(worker, id)
-        del self._wires[worker], self._states[worker], self._locks[worker]
+        del self._links[worker], self._states[worker], self._locks[worker]
         if fanout := self._fanouts.pop(worker, None):
             fanout.close()
         self._leave_audience(worker)
@@ -119,24 +119,24 @@ class Hub:
             self._keep_books(sender, envelope)
 
     def _tell(self, to: int, *envelopes: Envelope) -> None:
-        if (wire := self._wires.get(to)) is None:
+        if (link := self._links.get(to)) is None:
             for op, _, id, type, _ in envelopes:
                 if op == codec.MESSAGE and not id:
                     self._on_dropped(type, f"worker {to} has exited")
-        elif len(wire.unsent) < MAX_BACKLOG:
-            wire.put(*envelopes)
+        elif len(link.unsent) < MAX_BACKLOG:
+            link.put(*envelopes)
         else:
             self._cut_off(to)
 
     def _cut_off(self, worker: int) -> None:
         """All of its calls then fail, and none is left to wait in silence."""
-        self._wires[worker].close()
+        self._links[worker].close()
         self.give_up_on(worker)
 
     def _announce(self, worker: int, state: str) -> None:
         line = pack([MEMBER, worker, 0, state, None])
-        for wire in self._wires.values():
-            wire.write(line)
+        for link in self._links.values():
+            link.write(line)
 
     def _broadcast(self, sender: int, envelope: Envelope) -> None:
         envelope[1] = sender if envelope[0] == BROADCAST else ~sender
@@ -148,8 +148,8 @@ class Hub:
                 )
             self._fanouts[sender].mark(envelope[4], self._audience)
         line = pack(envelope)
-        for wire in self._audience.values():
-            wire.write(line)
+        for link in self._audience.values():
+            link.write(line)
 
     def _leave_audience(self, worker: int) -> None:
         self._audience.pop(worker, None)
@@ -157,7 +157,7 @@ class Hub:
             fanout.forget(worker)
 
     def _call(self, sender: int, id: int, key: str, arguments: list[Any]) -> None:
-        caller, name = Caller(self._wires[sender], id), arguments[0]
+        caller, name = Caller(self._links[sender], id), arguments[0]
         arguments[0] = key
         if name == "lock":
             self._locks[sender][id] = key
@@ -175,20 +175,20 @@ class Hub:
                 self._cut_off(sender)
 
     def _has_room(self, caller: Caller) -> bool:
-        return len(caller.wire.unsent) < WINDOW and not self.backend.busy
+        return len(caller.link.unsent) < WINDOW and not self.backend.busy
 
     def _resume_calls(self, sender: int) -> None:
         calls = self._deferred[sender]
-        while calls and sender in self._wires and self._has_room(calls[0][0]):
+        while calls and sender in self._links and self._has_room(calls[0][0]):
             self.backend.call(*calls.popleft())
-        if calls and sender in self._wires:
+        if calls and sender in self._links:
             asyncio.get_running_loop().call_later(_RETRY_AFTER, self._resume_calls, sender)
         else:
             del self._deferred[sender]
 
     def _unlock(self, sender: int, id: int) -> None:
         if (key := self._locks[sender].pop(id, None)) is not None:
-            self.backend.unlock(Caller(self._wires[sender], id), key)
+            self.backend.unlock(Caller(self._links[sender], id), key)
 
     def _keep_books(self, sender: int, envelope: Envelope) -> None:
         op, to, id, type, data = envelope

@@ -8,13 +8,13 @@ from itertools import count
 from ..codec import ANY, CANCEL, CREDIT, FAIL, JOB, Envelope
 from ..credit import WINDOW, Ledger, gone
 from ..inbox import MAX_CONCURRENCY
-from ..link import Wire
+from ..link import Link
 
 
 @dataclass
 class _Worker:
     id: int
-    wire: Wire
+    link: Link
     serving: bool = False
     limits: dict[str, int | None] = field(default_factory=dict)  # Of the types that it handles.
     running: Counter[str] = field(default_factory=Counter)
@@ -50,8 +50,8 @@ class Jobs:
         self._turns = count(1)
         self._stopping = False
 
-    def join(self, id: int, wire: Wire) -> None:
-        self._workers[id] = _Worker(id, wire)
+    def join(self, id: int, link: Link) -> None:
+        self._workers[id] = _Worker(id, link)
 
     def set_serving(self, id: int, serving: bool) -> None:
         self._workers[id].serving = serving
@@ -88,7 +88,7 @@ class Jobs:
         if (job := self._requests.get((sender, id))) is None:
             return
         if job.worker is not None:
-            job.worker.wire.put([CANCEL, sender, id, "", None])
+            job.worker.link.put([CANCEL, sender, id, "", None])
         else:
             del self._requests[sender, id]
             self._dequeue(job)
@@ -137,7 +137,7 @@ class Jobs:
             return True
         data, job.data, job.worker, worker.last_chosen = job.data, None, worker, next(self._turns)
         self.taken(worker.id, job.type)
-        worker.wire.put([JOB, job.sender, job.id, job.type, data])
+        worker.link.put([JOB, job.sender, job.id, job.type, data])
         return True
 
     def _choose(self, type: str) -> _Worker | None:
@@ -148,7 +148,7 @@ class Jobs:
             worker
             for worker in able
             if worker.running.get(type, 0) < (worker.limits.get(type) or MAX_CONCURRENCY)
-            and not (worker.total and len(worker.wire.unsent) >= WINDOW)
+            and not (worker.total and len(worker.link.unsent) >= WINDOW)
         ]
         return min(free, key=lambda w: (w.total + self._load(w.id), w.last_chosen), default=None)
 

@@ -54,9 +54,9 @@ class MemoryBackend:
 
     # The calls
 
-    def get(self, key: str, _: None) -> list[Fragment]:
+    def get(self, key: str, _: None) -> list[Fragment] | None:
         entry = self._find(key)
-        return [Fragment(entry[0])] if entry else []
+        return [Fragment(entry[0])] if entry else None
 
     def set(self, key: str, ttl: float | None, value: object) -> None:
         # A copy, since orjson's result keeps the whole buffer that it was written in.
@@ -67,11 +67,11 @@ class MemoryBackend:
             self._remove(key)
         return found
 
-    def setdefault(self, key: str, ttl: float | None, value: object) -> object:
+    def setdefault(self, key: str, ttl: float | None, value: object) -> list[object]:
         if entry := self._find(key):
-            return Fragment(entry[0])
+            return [Fragment(entry[0])]
         self.set(key, ttl, value)
-        return value
+        return [value]
 
     def compare_and_set(self, key: str, ttl: float | None, expected: object, value: object) -> bool:
         entry = self._find(key)

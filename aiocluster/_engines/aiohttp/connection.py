@@ -233,6 +233,9 @@ class AiohttpConnection(AiohttpProtocol):
 class _Retired:
     transport = None
 
+    def gather_if_bursting(self) -> None:
+        pass
+
     async def _drain_helper(self) -> None:
         raise ConnectionResetError("The response has ended.")
 

@@ -1,10 +1,12 @@
 """Writing an ordinary Response in one step, with the bytes that aiohttp would send."""
 
+from http.cookies import SimpleCookie
 from time import time
 
 from aiohttp import hdrs, web
 from aiohttp.http import SERVER_SOFTWARE
 from aiohttp.http_writer import _serialize_headers
+from multidict import CIMultiDict
 
 from ..framing import date_line
 
@@ -39,7 +41,6 @@ def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
     if (
         type(body) is not bytes
         or (length := len(body)) > _MAX_JOINED_BYTES
-        or response._cookies
         or response._compression
         or response._chunked
         or response._eof_sent
@@ -54,6 +55,8 @@ def serialize(response: web.Response, keep_alive: bool) -> bytes | None:
             return None
         if key and len(_heads) < _MAX_CACHED_HEADS:
             _heads[key] = head
+    if response._cookies:
+        head += _cookie_lines(response._cookies)
     if not keep_alive:
         head += b"Connection: close\r\n"
     message = b"%bContent-Length: %d\r\n\r\n%b" % (head, length, body)
@@ -72,6 +75,11 @@ def _head(response: web.Response) -> bytes | None:
     return (
         _serialize_headers(f"HTTP/1.1 {status} {response._reason}", headers)[:-2] + _common_headers
     )
+
+
+def _cookie_lines(cookies: SimpleCookie) -> bytes:
+    headers = CIMultiDict((hdrs.SET_COOKIE, cookie.OutputString()) for cookie in cookies.values())
+    return _serialize_headers("", headers)[2:-2]
 
 
 def _begin_second() -> None:

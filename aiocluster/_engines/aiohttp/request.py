@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 
 class Writer(StreamWriter):
+    def _write_chunked_payload(self, chunk: Any) -> None:
+        self._protocol.gather_if_bursting()  # type: ignore[attr-defined]
+        self._writelines((b"%x\r\n" % len(chunk), chunk, b"\r\n"))
+
     async def write_eof(self, chunk: bytes = b"") -> None:
         # aiohttp counts every other write against Content-Length.
         if self.length is not None and not self._eof:

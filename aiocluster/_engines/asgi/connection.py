@@ -144,6 +144,8 @@ class AsgiConnection(HttpConnection):
         if self.host.tls and self.transport is not None:
             facts = tls.describe(self.transport.get_extra_info("ssl_object"))
             self._scope |= {"scheme": "https", "extensions": {"tls": facts}}
+        if settings.pathsend:
+            self._scope.setdefault("extensions", {})["http.response.pathsend"] = {}
         return self._scope
 
     def _read_noted(self, noted: dict[bytes, bytes], scope: Event) -> int:

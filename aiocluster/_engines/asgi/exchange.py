@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from io import FileIO
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ MAX_UNREAD_BYTES = 512 * 1024  # Past it, reading pauses.
 ITEM_OVERHEAD = 256  # Counted against that for each part or message.
 UNHEARD_LIMIT = 10.0  # Seconds that an app may go on streaming to a client that has gone.
 _MAX_JOINED_BYTES = 64 * 1024  # A larger body is not worth copying to save a buffer.
+_FILE_PART_BYTES = 256 * 1024
 _YIELD_EVERY = 64  # Parts of a stream. A fast client would let it keep the loop to itself.
 
 # How the end of the response's body is shown.
@@ -133,6 +135,9 @@ class Exchange:
                 await self._stream(event.get("body", b""))
             else:
                 self._end(event.get("body", b""))
+        elif kind == "http.response.pathsend" and mode != _UNSTARTED and not self.done:
+            with open(event["path"], "rb", buffering=0) as file:
+                await self._send_file(file)
         else:
             when = "after" if self.done else "before" if mode == _UNSTARTED else "during"
             raise RuntimeError(f"The app sent {kind!r} {when} the response, which is out of order.")
@@ -213,6 +218,30 @@ class Exchange:
             if monotonic() - self._unheard_since > UNHEARD_LIMIT:
                 raise ConnectionResetError("The client has gone.")
             await asyncio.sleep(0)
+
+    async def _send_file(self, file: FileIO) -> None:
+        connection, last = self._connection, b""
+        if self._mode == _COUNTED and self._left <= _MAX_JOINED_BYTES:
+            last = file.read(self._left)
+        elif self._mode == _COUNTED and not connection.host.tls:
+            self._write(b"")
+            try:
+                await connection.send_file(file.fileno(), 0, self._left)
+            except ConnectionError:
+                self.client_left()
+            self._left = 0
+        elif self._mode != _BODYLESS:
+            while not self.gone and (part := file.read(self._next_part_size())):
+                await self._stream(part)
+                await asyncio.sleep(0)
+        if self.gone:
+            self._leave().finish(False)
+        else:
+            self._end(last)
+
+    def _next_part_size(self) -> int:
+        """A file that has grown since its length was stated is sent as it was."""
+        return min(self._left, _FILE_PART_BYTES) if self._mode == _COUNTED else _FILE_PART_BYTES
 
     def _needs_breath(self) -> bool:
         self._parts += 1

@@ -117,8 +117,12 @@ class WebSocket(Exchange):
                         break
                     length = int.from_bytes(data[at + 2 : start])
                 end = start + 4 + length
-                if first in _WHOLE and second & 0x80 and end <= size and not self._fragments:
-                    payload = apply_mask(data[start + 4 : end], data[start : start + 4])
+                plain = first in _WHOLE and second & 0x80 and length <= MAX_MESSAGE_BYTES
+                if plain and not self._fragments:
+                    if end > size:
+                        break
+                    whole = data if length <= 0xFFFF else memoryview(data)
+                    payload = apply_mask(whole[start + 4 : end], data[start : start + 4])
                     self._deliver(payload, is_text=first == _WHOLE_TEXT)
                     at = end
                     continue
@@ -214,13 +218,16 @@ class WebSocket(Exchange):
 
     def _send_message(self, first: int, payload: bytes) -> None:
         protocol = self._protocol
-        if protocol.extensions or type(payload) is not bytes or (length := len(payload)) > 0xFFFF:
+        if protocol.extensions or type(payload) is not bytes:
             (protocol.send_text if first == _WHOLE_TEXT else protocol.send_binary)(payload)
             self._transmit()
-        elif length < 126:
+        elif (length := len(payload)) < 126:
             self._write(b"%c%c%b" % (first, length, payload))
-        else:
+        elif length <= 0xFFFF:
             self._write(b"%c\x7e%b%b" % (first, length.to_bytes(2), payload))
+        else:
+            self._head = b"%c\x7f%b" % (first, length.to_bytes(8))  # Saves copying the payload.
+            self._write(payload)
 
     async def _answer(self, kind: str, event: Event) -> None:
         if kind == "websocket.accept" and self._head is None and not self.done:

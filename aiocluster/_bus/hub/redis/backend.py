@@ -6,12 +6,13 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from orjson import Fragment, JSONDecodeError, dumps, loads
+from orjson import JSONDecodeError, dumps, loads
 from redis import RedisError, ResponseError
 from redis.exceptions import OutOfMemoryError
 
 from ...._errors import StateFullError, StateUnavailableError
 from ...._log import log
+from ...codec import not_json
 from ..backend import MAX_COUNT, MIN_COUNT, Caller, holds, not_a_counter, overflow
 from .client import TIMEOUT, Client
 from .locks import Locks
@@ -31,7 +32,7 @@ _SWAP = f"if (redis.call('GET', KEYS[1]) or '') ~= ARGV[3] then return 0 end {_W
 _INCR = """
 local new = redis.call('EXISTS', KEYS[1]) == 0
 redis.call('INCRBY', KEYS[1], ARGV[2])
-if new and ARGV[1] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+if new then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 return redis.call('GET', KEYS[1])  -- As text, since Lua's numbers lose the low bits.
 """
 # Numbered, so that a cluster that was away can tell whether it missed any.
@@ -93,27 +94,26 @@ class RedisBackend:
             caller.refuse(StateFullError(f"Redis is full: {error}"))
         except ResponseError as error:
             caller.refuse(self._client.unavailable(error))
-        except JSONDecodeError:
-            caller.refuse(
-                TypeError(f"Another program has put what is not JSON in {arguments[0]!r}.")
-            )
+        except (JSONDecodeError, UnicodeDecodeError):
+            caller.refuse(not_json(arguments[0]))
         except (TypeError, OverflowError, StateUnavailableError) as error:
             caller.refuse(error)
 
     # The calls
 
-    async def get(self, key: str, _: None) -> list[Fragment]:
+    async def get(self, key: str, _: None) -> str | None:
         text = await self._client.execute("GET", self._key(key))
-        return [] if text is None else [_checked(text)]
+        return None if text is None else str(text, "utf-8")
 
     async def set(self, key: str, ttl: float | None, value: object) -> None:
-        await self._script(_WRITE, key, ttl, dumps(value))
+        expiry = ("PX", _milliseconds(ttl)) if ttl else ()
+        await self._client.execute("SET", self._key(key), dumps(value), *expiry)
 
     async def delete(self, key: str, _: None) -> bool:
         return bool(await self._client.execute("DEL", self._key(key)))
 
-    async def setdefault(self, key: str, ttl: float | None, value: object) -> Fragment:
-        return _checked(await self._script(_SETDEFAULT, key, ttl, dumps(value)))
+    async def setdefault(self, key: str, ttl: float | None, value: object) -> str:
+        return str(await self._script(_SETDEFAULT, key, ttl, dumps(value)), "utf-8")
 
     async def compare_and_set(
         self, key: str, ttl: float | None, expected: object, value: object
@@ -125,6 +125,8 @@ class RedisBackend:
 
     async def incr(self, key: str, ttl: float | None, by: int) -> int:
         try:
+            if ttl is None:
+                return int(await self._client.execute("INCRBY", self._key(key), by))
             return int(await self._script(_INCR, key, ttl, by))
         except ResponseError as error:
             if "overflow" in str(error) or not MIN_COUNT <= by <= MAX_COUNT:
@@ -147,8 +149,7 @@ class RedisBackend:
         return f"{self._prefix}state:{key}"
 
     def _script(self, script: str, key: str, ttl: float | None, *more: object) -> Awaitable[Any]:
-        milliseconds = math.ceil((ttl or 0) * 1000)
-        return self._client.execute("EVAL", script, 1, self._key(key), milliseconds, *more)
+        return self._client.execute("EVAL", script, 1, self._key(key), _milliseconds(ttl), *more)
 
     # Listening
 
@@ -208,6 +209,5 @@ class RedisBackend:
             log.warning("Ignored a message on %s that is not one of ours.", self._messages)
 
 
-def _checked(text: bytes) -> Fragment:
-    """Text from Redis goes on our channel, which one bad byte or line break would corrupt."""
-    return Fragment(dumps(loads(text)))
+def _milliseconds(ttl: float | None) -> int:
+    return math.ceil((ttl or 0) * 1000)

@@ -13,6 +13,7 @@ from ...._errors import StateUnavailableError
 
 TIMEOUT = 5.0
 MAX_BATCH = 1000
+_SLOW_BYTES = 16 * 1024  # Many such answers can take a while, so each restarts the timeout.
 
 
 class Client:
@@ -21,6 +22,9 @@ class Client:
         self.redis = Redis.from_url(
             url, retry=Retry(NoBackoff(), 0), socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT
         )
+        # Of our own. The pool, a pipeline and a timeout for each step take as long as Redis does.
+        self._connection = self.redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        self._connection.socket_timeout = None
         parts = urlsplit(url)
         self._where = parts.netloc.rpartition("@")[2] or parts.path  # Without any password.
         self._queue: list[tuple[tuple[Any, ...], asyncio.Future[Any]]] = []
@@ -40,19 +44,18 @@ class Client:
     async def close(self) -> None:
         if self._writer is not None:
             await self._writer
+        await self._connection.disconnect(nowait=True)
         await self.redis.aclose()
 
     async def _write(self) -> None:
         while self._queue:
             batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
-            pipeline = self.redis.pipeline(transaction=False)
-            for command, _ in batch:
-                pipeline.execute_command(*command)  # type: ignore[no-untyped-call,unused-ignore]
             try:
-                results = await pipeline.execute(raise_on_error=False)
+                results = await self._exchange([command for command, _ in batch])
             except (RedisError, OSError) as error:
+                await self._connection.disconnect(nowait=True)
                 batch, self._queue = batch + self._queue, []  # They would only wait as long again.
-                results = [error] * len(batch)
+                results = [error if error.args else TimeoutError("it does not answer")] * len(batch)
             for (_, future), result in zip(batch, results, strict=True):
                 if future.cancelled():
                     continue
@@ -62,3 +65,17 @@ class Client:
                     future.set_exception(self.unavailable(result))
                 else:
                     future.set_result(result)
+
+    async def _exchange(self, commands: list[tuple[Any, ...]]) -> list[Any]:
+        connection, results = self._connection, []
+        async with asyncio.timeout(TIMEOUT) as deadline:
+            await self.redis.connection_pool.ensure_connection(connection)
+            await connection.send_packed_command(connection.pack_commands(commands))
+            for _ in commands:
+                try:
+                    results.append(result := await connection.read_response())
+                except ResponseError as error:
+                    results.append(result := error)
+                if type(result) is bytes and len(result) > _SLOW_BYTES:
+                    deadline.reschedule(asyncio.get_running_loop().time() + TIMEOUT)
+        return results
