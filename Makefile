@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format docs soak fuzz conformance bench drill bench-bus bench-policies
+.PHONY: run test lint format docs soak fuzz conformance bench drill bench-bus bench-growth bench-policies
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -40,6 +40,9 @@ drill: $(VENV)/.bench  ## What clients notice of reloads, here and on the peers
 
 bench-bus: $(VENV)/.bench  ## The bus and state; Node and Redis too if they are installed
 	$(BIN)/python -m benchmarks.bus $(ARGS)
+
+bench-growth: $(VENV)/.bench  ## Time and memory at ten times the usual sizes
+	$(BIN)/python -m benchmarks.growth $(ARGS)
 
 bench-policies: $(VENV)/.bench  ## How evenly load is spread; redraws docs/policies.svg
 	$(BIN)/python -m benchmarks.policies $(ARGS)

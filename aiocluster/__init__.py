@@ -38,7 +38,7 @@ _HOMES = {
         "WorkerStarted",
     ),
     "._primary.cluster": ("Cluster", "ReloadReport"),
-    "._primary.worker": ("Worker",),
+    "._primary.handle": ("Worker",),
     "._role": ("is_primary",),
     "._serve": ("serve",),
     "._worker.current": ("CurrentWorker", "current_worker"),
@@ -81,7 +81,7 @@ if _TYPE_CHECKING:
     from ._events import WorkerStarted as WorkerStarted
     from ._primary.cluster import Cluster as Cluster
     from ._primary.cluster import ReloadReport as ReloadReport
-    from ._primary.worker import Worker as Worker
+    from ._primary.handle import Worker as Worker
     from ._role import is_primary as is_primary
     from ._serve import serve as serve
     from ._worker.current import CurrentWorker as CurrentWorker

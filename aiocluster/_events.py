@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._errors import ReloadError
-    from ._primary.worker import Worker
+    from ._primary.handle import Worker
 
 
 @dataclass(frozen=True)

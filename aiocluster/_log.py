@@ -6,6 +6,8 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from select import PIPE_BUF
 
 log = logging.getLogger("aiocluster")
 access_log = logging.getLogger("aiocluster.access")
@@ -69,12 +71,25 @@ class _LastResort(logging.Handler):
             return  # As Python's own last resort has it.
         try:
             data = (self.format(record) + "\n").encode(errors="backslashreplace")
-            while data and sys.stderr is not None:
-                data = data[os.write(2, data) :]
+            for piece in self._pieces(data) if sys.stderr is not None else ():
+                while piece:
+                    piece = piece[os.write(2, piece) :]
         except OSError:
             pass  # A closed pipe or a full disk. There is nowhere to say so.
         except Exception:
             self.handleError(record)
+
+    def _pieces(self, data: bytes) -> Iterator[bytes]:
+        """A full pipe mixes larger writes with those of other processes. Text goes in lines."""
+        if len(data) > PIPE_BUF and type(self.formatter) is _Text and not os.path.isfile(2):
+            start = data[: data.index(b"] ")] + b"] | "
+            while len(data) > PIPE_BUF:
+                if not (end := data.rfind(b"\n", 0, PIPE_BUF) + 1):
+                    end = len(data[: PIPE_BUF - 1].decode(errors="ignore").encode()) + 1
+                    data = b"%b\n%b%b" % (data[: end - 1], start, data[end - 1 :])
+                yield data[:end]
+                data = data[end:]
+        yield data
 
 
 def _name_the_process(record: logging.LogRecord) -> bool:

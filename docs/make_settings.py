@@ -33,7 +33,6 @@ def page() -> str:
     for name, setting in DECLARED.items():
         default = setting.default
         shown = f"{default:g} s" if isinstance(default, float) else str(default).lower()
-        shown = f"{default >> 20} MiB" if name == "state_limit" else shown
         usual = f"`{USUAL_VARIABLES[name]}` is honoured." if name in USUAL_VARIABLES else ""
         text = " ".join(filter(None, (setting.metadata["help"], setting.metadata["more"], usual)))
         rows.append(f"| `{name}` | {'' if default is None else shown} | {text} |\n")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import socket
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -14,6 +15,8 @@ _READ_BYTES = 64 * 1024
 # A long turn is not waited out, so that the peer can work on the first lines meanwhile.
 _FIRST_WRITE_BYTES = 512
 _WRITE_BYTES = 64 * 1024
+_MAX_UNSENT_BYTES = 16 * 1024 * 1024
+_HUB_PATIENCE = 0.5
 _STAY_AWAKE = 100e-6
 
 Receive = Callable[[Sequence[Envelope]], None]
@@ -66,15 +69,16 @@ class SocketLink:
         receive: Receive,
         on_end: Callable[[], None] = lambda: None,
         *,
-        parses_bulk: bool = True,
+        in_hub: bool = False,
     ) -> None:
         self.unsent = bytearray()
         self._sock = private(sock)
         self._receive = receive
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._decoder = Decoder(parses_bulk=parses_bulk)
-        self._closed = self._corked = self._blocked = False
+        self._decoder = Decoder(parses_bulk=not in_hub)
+        self._in_hub = in_hub
+        self._closed = self._corked = self._blocked = self._stalled = False
         self._write_at = _FIRST_WRITE_BYTES
         self._awake_until = 0.0
         self._naps = self._misses = 0
@@ -94,9 +98,25 @@ class SocketLink:
             self._write_at = _FIRST_WRITE_BYTES
             self.flush()
             self._loop.call_soon(self._uncork)
-        elif len(unsent) >= self._write_at and not self._blocked:
+        elif self._blocked:
+            if len(unsent) > _MAX_UNSENT_BYTES and not self._in_hub:
+                self._wait_for_hub()
+        elif len(unsent) >= self._write_at:
             self._write_at = min(self._write_at * 2, _WRITE_BYTES)
             self.flush()
+
+    def _wait_for_hub(self) -> None:
+        """Replies need no credit, and one turn can make more than our memory holds.
+
+        The hub never stops reading, so this is brief. If it is paused, we go on without it.
+        """
+        poll = select.poll()
+        poll.register(self._sock, select.POLLOUT)
+        while len(self.unsent) > _MAX_UNSENT_BYTES and not self._stalled:
+            if poll.poll(_HUB_PATIENCE * 1000):
+                self.flush()
+            else:
+                self._stalled = True
 
     def put(self, *envelopes: Envelope) -> None:
         lines = bytearray()
@@ -163,6 +183,7 @@ class SocketLink:
     def flush(self) -> None:
         try:
             del self.unsent[: self._sock.send(self.unsent)]
+            self._stalled = False
         except BlockingIOError:
             pass
         except OSError:  # The peer has gone. What it sent before that is still to be read.

@@ -134,7 +134,7 @@ class Hello(Frame):
 
 
 class Ready(Frame):
-    pass
+    speaks_http: bool = True
 
 
 class ReplaceMe(Frame):

@@ -1,13 +1,13 @@
 """The `aiocluster` command."""
 
 import argparse
-import gc
 import json
 import os
 import sys
 from typing import Any, NoReturn
 
 from .._errors import ClusterError, SettingsError, exiting_on_error
+from .._os.collector import collect_less_often
 from .._settings import (
     DECLARED,
     flag,
@@ -46,7 +46,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
-    gc.set_threshold(10_000)  # Imports would set off collections that free nothing.
+    collect_less_often()
     parser = _parser()
     options, unknown = parser.parse_known_args()
     with exiting_on_error():

@@ -1,9 +1,9 @@
 """Joining the workers' metrics into the cluster's, so that no counter ever falls."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Sample = tuple[str, dict[str, str], float]
 _Series = tuple[str, tuple[tuple[str, str], ...]]
@@ -17,6 +17,18 @@ class Family(NamedTuple):
     type: str
     help: str
     samples: list[Sample]
+
+
+def gauge(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
+    name = f"aiocluster_{name}"
+    if isinstance(values, Mapping):
+        return Family(name, "gauge", help, [(name, {label: str(k)}, v) for k, v in values.items()])
+    return Family(name, "gauge", help, [(name, {}, values)])
+
+
+def counter(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
+    totals = gauge(f"{name}_total", help, values, label)
+    return totals._replace(name=f"aiocluster_{name}", type="counter")
 
 
 @dataclass

@@ -135,7 +135,7 @@ class Host:
 
 
 class Engine(Protocol):
-    client_speaks_first: bool
+    speaks_http: bool
 
     def running(self) -> AbstractAsyncContextManager[None]:
         """The app's own start-up and clean-up."""

@@ -13,10 +13,9 @@ from typing import Any, Final
 
 from .._channel.scoreboard import BEGUN, ENDED
 from .._log import log
-from .base import Activity, Host, Luggage, Socket
+from .base import Host, Luggage, Socket
 from .direct import Direct
 from .framing import CHUNKED, HEAD_END, ChunkedBody, Data, Refusal
-from .tls import Tls
 from .wire import Wire
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -25,7 +24,6 @@ MAX_HEADERS = 128
 MAX_HELD_BYTES = 64 * 1024  # Of pipelined input. Past it, reading pauses.
 CLOSE_TIMEOUT = 2.0  # For a client to stop sending, once we have answered and are closing.
 WEBSOCKET_CLOSE_TIMEOUT = 10.0  # Its client may have many messages to work through first.
-BUSY_FOR = 5.0  # After a request, its connection counts as part of the worker's load.
 
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 
@@ -90,7 +88,7 @@ class HttpConnection(Wire):
         self._client_finished = False
         self._reused = self._seasoned = False  # It has outlived a request, and a tick.
         self._idle_until = inf  # Set by a move, until its next request.
-        host.connections.add(self)
+        host.connections.add(self)  # type: ignore[arg-type]  # It is a MovableConnection.
 
     def open(self, luggage: Luggage | None) -> None:
         """The first request has often arrived already, so read it without waiting a turn."""
@@ -126,7 +124,7 @@ class HttpConnection(Wire):
             self._phase = IDLE
             self._read_buffer()
 
-    # What an adapter provides
+    # What subclasses provide
 
     def parse_head(self, head: bytes) -> int:
         """Parse the rest of a head, and return its body's length or CHUNKED. May refuse."""
@@ -153,13 +151,7 @@ class HttpConnection(Wire):
         """
         raise NotImplementedError
 
-    def describe(self) -> str:
-        raise NotImplementedError
-
-    def close_websocket(self, code: int) -> None:
-        raise NotImplementedError
-
-    def end_stream(self) -> None:
+    def move_if_idle(self) -> bool:
         raise NotImplementedError
 
     # Input
@@ -433,6 +425,10 @@ class HttpConnection(Wire):
         else:
             transport.close()
 
+    def close_if_idle(self) -> None:
+        if self._phase == IDLE and not self.has_unread_bytes():
+            self.close()
+
     def timed_out(self) -> None:
         if self._phase == IDLE:
             self._time_left = 0  # To come back, if it has no transport yet.
@@ -454,76 +450,6 @@ class HttpConnection(Wire):
         self._phase = CLOSED
         if self.task is None:
             self.host.connections.discard(self)
-
-    # Draining
-
-    @property
-    def activity(self) -> Activity:
-        transport = self.transport
-        awaited = type(transport) is Tls and monotonic() < transport.awaited_until
-        return Activity.IDLE if self._phase == IDLE and not awaited else Activity.WORK
-
-    @property
-    def is_busy(self) -> bool:
-        if not (self._reused and self._seasoned) or self.host.tls:
-            return False
-        if self._phase == IDLE:
-            return self.host.settings.keepalive_timeout - self._time_left < BUSY_FOR
-        return self._phase <= HELD and self.activity is Activity.WORK
-
-    def tick(self, interval: float) -> None:
-        self._seasoned = True
-        Wire.tick(self, interval)
-
-    def close_if_idle(self) -> None:
-        if self._phase == IDLE and not self.has_unread_bytes():
-            self.close()
-
-    def move_if_idle(self) -> bool:
-        transport, mover = self.transport, self.host.mover
-        if (
-            self._phase != IDLE
-            or mover is None
-            or transport is None
-            or not (self.attaching and self.attaching.done())  # uvloop would start reading again.
-            or transport.is_closing()
-            or self._client_finished
-            or len(self._buffer) > MAX_HELD_BYTES
-        ):
-            return False
-        self._idle_until = min(self._idle_until, monotonic() + self._time_left)
-        if self._idle_until < monotonic() and not (self._buffer or self.has_unread_bytes()):
-            self.close()
-            return True
-        if not mover(self):
-            return False
-        transport.pause_reading()
-        self._phase = MOVING
-        self._time_left = inf
-        return True
-
-    @property
-    def luggage(self) -> Luggage:
-        return Luggage(bytes(self._buffer), self._idle_until)
-
-    def resume(self) -> None:
-        if self._phase == MOVING:
-            self._phase = HELD
-            self._next_request()
-            if self._phase == IDLE:
-                self._time_left = self._idle_until - monotonic()
-            self.update_reading()
-
-    def let_go(self) -> None:
-        if self.transport is not None:
-            self.transport.abort()  # Never a shutdown or a reset, which act on every copy.
-
-    def abort(self) -> None:
-        if self._phase == MOVING:
-            self.let_go()
-        else:
-            self.reset()
-        self.cancel_handler()
 
     def cancel_handler(self) -> None:
         if self.task is not None:

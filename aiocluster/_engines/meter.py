@@ -8,7 +8,7 @@ from itertools import accumulate
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._core.merging import Family
+from .._core.merging import Family, counter
 from .._log import access_log
 
 if TYPE_CHECKING:
@@ -42,22 +42,15 @@ class Meter:
             _log_access(connection, status, seconds)
 
     def families(self) -> list[Family]:
-        requests, duration = "aiocluster_requests", "aiocluster_request_duration_seconds"
+        duration = "aiocluster_request_duration_seconds"
         classes = [sum(self._statuses[at : at + 100]) for at in range(0, 1000, 100)]
         classes[5:] = [sum(classes[5:])]
+        by_class = dict(zip(_CLASSES, classes, strict=True))
         quickest = sum(classes) - self._statuses[101] - sum(self._buckets)
         counts = [quickest + slower for slower in accumulate(self._buckets)]
         bounds = [*map(str, BOUNDS), "+Inf"]
         return [
-            Family(
-                requests,
-                "counter",
-                "Requests, by the class of their status.",
-                [
-                    (f"{requests}_total", {"status": name}, number)
-                    for name, number in zip(_CLASSES, classes, strict=True)
-                ],
-            ),
+            counter("requests", "Requests, by the class of their status.", by_class, "status"),
             Family(
                 duration,
                 "histogram",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,13 +9,13 @@ from .._channel.scoreboard import BEGUN, CONNECTIONS, ENDED
 from .._log import log
 from .base import Activity, Host, Luggage, Socket
 from .tls import Tls
-from .wire import Delivery, reset_on_close
+from .wire import Delivery, for_uvloop, reset_on_close
 
 Connected = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object]]
 
 
 class StreamsEngine:
-    client_speaks_first = False
+    speaks_http = False
 
     def __init__(self, connected: Connected, host: Host) -> None:
         self._connected = connected
@@ -42,8 +41,7 @@ class _Stream:
     is_busy = False
 
     def __init__(self, connected: Connected, host: Host, sock: Socket, peer: Any) -> None:
-        self.sock: Socket = socket.socket(sock.family, sock.type, 0, sock.detach())
-        self.sock.setblocking(False)
+        self.sock: Socket = for_uvloop(sock)
         self._host = host
         self._peer = peer
         self._writer: asyncio.StreamWriter | None = None
@@ -52,13 +50,14 @@ class _Stream:
         host.slot[CONNECTIONS] += 1
         host.slot[BEGUN] += 1
         self.task: asyncio.Task[None] | None
-        self.task = host.loop.create_task(self._run(connected), context=host.context.copy())
+        run = self._run(connected)
+        self.task = host.loop.create_task(run, name="stream", context=host.context.copy())
         self.task.add_done_callback(self._ended)
 
     async def _run(self, connected: Connected) -> None:
-        reader = asyncio.StreamReader()
+        reader = asyncio.StreamReader(loop=self._host.loop)
         # With a callback, it knows that it is a server's, which writer.start_tls() needs.
-        protocol = _Protocol(reader, self._on_connected)
+        protocol = _Protocol(reader, self._on_connected, self._host.loop)
         tls = self._host.tls and Tls(self._host.tls, protocol)
         await self._host.loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
         writer = self._writer
@@ -77,8 +76,9 @@ class _Stream:
         finally:
             writer.close()
             self._delivery = Delivery()
-            with contextlib.suppress(OSError):  # The client has left.
-                await writer.wait_closed()
+            if tls or writer.transport.get_write_buffer_size():
+                with contextlib.suppress(OSError):  # The client has left.
+                    await writer.wait_closed()
 
     def _on_connected(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.__class__ = _Writer

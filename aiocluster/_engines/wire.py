@@ -25,6 +25,11 @@ _BURST_GAP = 50e-6
 _NONBLOCK = int(socket.SOCK_NONBLOCK)
 
 
+def for_uvloop(bare: Socket) -> socket.socket:
+    """It can only take the descriptor from a socket.socket. Any other, it closes twice."""
+    return socket.socket(bare.family, bare.type | _NONBLOCK, 0, bare.detach())
+
+
 def reset_on_close(sock: Socket) -> None:
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -80,9 +85,7 @@ class Wire(asyncio.Protocol):
             self.attaching = self.host.loop.create_task(self._attach())
 
     async def _attach(self) -> None:
-        # uvloop can only take the descriptor from a socket.socket. Any other, it closes twice.
-        bare = self.sock
-        self.sock = socket.socket(bare.family, bare.type | _NONBLOCK, 0, bare.detach())
+        self.sock = for_uvloop(self.sock)
         protocol = Tls(self.host.tls, self) if self.host.tls else self
         try:
             await self.host.loop.connect_accepted_socket(lambda: protocol, self.sock)

@@ -10,7 +10,7 @@ from typing import Any
 from .._core.dealing import sticky_index
 from .._log import log
 from .descriptors import descriptor_limit
-from .listeners import BACKLOG
+from .listeners import BACKLOG, count_queued
 
 Socket = socket.SocketType  # Without the Python layer of socket.socket, which is slow to make.
 
@@ -59,14 +59,19 @@ class Acceptor:
             self._timer.cancel()
         self._timer = None if seconds is None else self._loop.call_later(seconds, self.resume)
 
-    def close(self, *, take_queued: bool) -> None:
-        """At a stop, those in the kernel's queue have sent requests that no one else will read."""
-        for listener in self._listeners if take_queued else ():
-            self._accept(listener, int(listener.family), BACKLOG)
+    def close(self) -> None:
         self.pause()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
             listener.close()
+
+    def take_queued(self) -> bool:
+        """Returns False if there were not descriptors for them all."""
+        for listener in self._listeners:
+            self._accept(listener, int(listener.family), BACKLOG)
+        ran_short = self._loop.time() - self._last_exhausted < RETRY_AFTER
+        self.pause()
+        return not (ran_short and any(map(count_queued, self._listeners)))
 
     def complain_of_no_room(self) -> None:
         if self._loop.time() - self._last_exhausted > COMPLAIN_EVERY:

@@ -81,7 +81,8 @@ def databases() -> dict[int, str]:
 def helper_pipes() -> dict[int, str]:
     """Pipes on which helper processes answer. Others, such as a Queue's, are made to be shared."""
     found: dict[int, str] = {}
-    if not any(target.startswith("pipe:") for target in open_descriptors().values()):
+    pipes = (fd for fd, target in open_descriptors().items() if target.startswith("pipe:"))
+    if all(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ASYNC for fd in pipes):  # As our lifeline is.
         return found
     pools = sys.modules.get("concurrent.futures.process")
     for helper in gc.get_objects():

@@ -1,6 +1,8 @@
 """How much memory a process uses, and how much more there is."""
 
 import contextlib
+import os
+import resource
 import sys
 from pathlib import Path
 
@@ -33,6 +35,17 @@ def available_memory(root: Path = Path("/")) -> int:
                 used = int((group / use).read_text()) - _table(group / "memory.stat").get(cache, 0)
                 amounts.append(int((group / limit).read_text()) - used)
     return min(amounts)
+
+
+def within_cap(wanted: int, root: Path = Path("/")) -> int:
+    """A bound is of no use if the process is killed first, so each gets a quarter of any cap."""
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    caps.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for group in cgroups("memory", root):
+        for limit, _, _ in _CGROUP_FILES:
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                caps.append(int((group / limit).read_text()))
+    return min(wanted, *(cap // 4 for cap in caps if cap > 0))
 
 
 def _rollup(pid: int, *names: str) -> int:

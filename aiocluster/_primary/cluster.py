@@ -27,11 +27,11 @@ from .admin import Admin
 from .commands import run_command
 from .control import open_control
 from .foreground import Foreground
+from .handle import Worker
 from .hangs import stacks_of
 from .origin import Origin
 from .primary import Primary
 from .service import Service
-from .worker import Worker
 
 E = TypeVar("E", bound=Event)
 
@@ -94,7 +94,7 @@ class Cluster:
         for address in self._primary.listeners.bound:
             if address.kind == "tcp":
                 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.name, address.name)
-                return f"{self._settings.scheme}://{spell(address._replace(name=host))}"
+                return f"{self._primary.scheme}://{spell(address._replace(name=host))}"
         raise ClusterError("This cluster has no TCP address. See cluster.addresses.")
 
     @property
@@ -102,7 +102,7 @@ class Cluster:
         """Those that are starting or serving now, by id."""
         found = self._started.workers.values() if self._started else ()
         active = (w for w in found if w.pid and w.state in ("starting", "serving"))
-        return MappingProxyType({worker.id: worker for worker in active})
+        return MappingProxyType({worker.id: worker.handle for worker in active})
 
     @overload
     def events(self) -> contextlib.AbstractContextManager[Subscription[Event]]: ...
@@ -247,7 +247,7 @@ class Cluster:
             primary.report(events.Stop())
             await asyncio.shield(self._end)
         else:
-            scheme = self._settings.scheme
+            scheme = primary.scheme
             places = [a if a.startswith("unix:") else f"{scheme}://{a}" for a in self.addresses]
             workers = count(primary.supervisor.wanted, "worker")
             log.info("Serving on %s with %s.", ", ".join(places) or "the bus", workers)
@@ -290,7 +290,7 @@ class Cluster:
         primary = self._primary
         timeout = self._settings.stop_timeout if timeout is None else timeout
         if not primary.supervisor.stopping:
-            if busy := sum(worker._in_flight() for worker in primary.workers.values()):
+            if busy := sum(worker.in_flight() for worker in primary.workers.values()):
                 announcement += f": waiting up to {timeout:g} s for {count(busy, 'request')}"
             log.info("%s.", announcement)
             primary.report(events.Stop(timeout))

@@ -26,6 +26,7 @@ class Dealer(Acceptor):
         self._held: set[Socket] = set()
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
+        self._stopped = False
         private_source(self, lambda dealer: dealer._held)
 
     @property
@@ -40,8 +41,11 @@ class Dealer(Acceptor):
 
     def stop(self) -> None:
         """Before the workers are told to drain, so that they have every client by then."""
-        self.close(take_queued=bool(self._couriers))
-        self._send(self._dealing.deal(self._loop.time(), at_once=True))
+        if self._couriers:
+            self.take_queued()  # The workers take any that we have no room for.
+        self.close()
+        self._stopped = True
+        self._deal()
 
     def drop_the_rest(self) -> None:
         """Once every worker has gone."""
@@ -59,7 +63,7 @@ class Dealer(Acceptor):
 
     def _deal(self) -> None:
         dealing = self._dealing
-        self._send(dealing.deal(self._loop.time()))
+        self._send(dealing.deal(self._loop.time(), at_once=self._stopped))
         if not (dealing.room and self._couriers):
             self.pause()
         elif self._timer is None:  # Or else it is out of descriptors.

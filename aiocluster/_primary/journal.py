@@ -36,7 +36,7 @@ class Journal:
             case ReloadFailed():
                 self.reloads["failed"] += 1
             case WorkerExited(worker, reason=reason) if reason not in _NOT_REPLACED:
-                if not worker._has_served:
+                if not worker._process.has_served:
                     reason = "start_failed"
                 elif reason not in self.restarts:
                     reason = "other" if event.expected else "crash"

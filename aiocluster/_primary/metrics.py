@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from .._channel.scoreboard import CONNECTIONS
-from .._core.merging import Family
+from .._core.merging import Family, counter, gauge
 
 if TYPE_CHECKING:
     from .primary import Primary
@@ -18,11 +18,12 @@ ANSWER_WITHIN = 0.5  # After that, a worker's last report stands.
 
 
 async def scrape(primary: Primary) -> str:
-    ready = [worker for worker in primary.workers.values() if worker._has_served]
-    await asyncio.gather(*(worker._questions.ask("metrics", ANSWER_WITHIN) for worker in ready))
+    primary.is_scraped = True
+    ready = [worker for worker in primary.workers.values() if worker.has_served]
+    await asyncio.gather(*(worker.questions.ask("metrics", ANSWER_WITHIN) for worker in ready))
     totals = primary.retired_metrics.copy()
     for worker in primary.workers.values():
-        totals.add(worker._metrics, worker.index if worker.state == "serving" else None)
+        totals.add(worker.metrics, worker.index if worker.state == "serving" else None)
     return _render([*_seen_from(primary), *totals.families()])
 
 
@@ -34,33 +35,19 @@ def _seen_from(primary: Primary) -> Iterator[Family]:
     in_flight = connections.copy()
     for worker in workers:  # One that is draining counts under the index that it had.
         index = worker.index
-        connections[index] = connections.get(index, 0) + worker._counters()[CONNECTIONS]
-        in_flight[index] = in_flight.get(index, 0) + worker._in_flight()
-    lags = {worker.index: worker._lag() for worker in primary.serving}
-    yield _gauge("workers", "Workers, by state.", states, "state")
-    yield _gauge(
-        "generation", "The generation that is serving.", primary.supervisor.generation or 0
-    )
-    yield _gauge("connections", "Open connections.", connections, "worker")
-    yield _gauge("requests_in_flight", "Requests that have begun.", in_flight, "worker")
-    yield _gauge("loop_lag_seconds", "How late the event loop is.", lags, "worker")
-    yield _counter("restarts", "Workers that were replaced.", journal.restarts, "reason")
-    yield _counter("reloads", "Reloads.", journal.reloads, "outcome")
-    yield _counter("connections_moved", "Between workers.", primary.distribution.moved)
-    yield _counter("bus_frames", "Messages, replies and state calls on the bus.", hub.received)
-    yield _gauge("bus_backlog_bytes", "What workers have yet to read of the bus.", hub.backlog)
-
-
-def _gauge(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
-    name = f"aiocluster_{name}"
-    if isinstance(values, Mapping):
-        return Family(name, "gauge", help, [(name, {label: str(k)}, v) for k, v in values.items()])
-    return Family(name, "gauge", help, [(name, {}, values)])
-
-
-def _counter(name: str, help: str, values: float | Mapping[Any, float], label: str = "") -> Family:
-    totals = _gauge(f"{name}_total", help, values, label)
-    return totals._replace(name=f"aiocluster_{name}", type="counter")
+        connections[index] = connections.get(index, 0) + worker.counters()[CONNECTIONS]
+        in_flight[index] = in_flight.get(index, 0) + worker.in_flight()
+    lags = {worker.index: worker.lag() for worker in primary.serving}
+    yield gauge("workers", "Workers, by state.", states, "state")
+    yield gauge("generation", "The generation that is serving.", primary.supervisor.generation or 0)
+    yield gauge("connections", "Open connections.", connections, "worker")
+    yield gauge("requests_in_flight", "Requests that have begun.", in_flight, "worker")
+    yield gauge("loop_lag_seconds", "How late the event loop is.", lags, "worker")
+    yield counter("restarts", "Workers that were replaced.", journal.restarts, "reason")
+    yield counter("reloads", "Reloads.", journal.reloads, "outcome")
+    yield counter("connections_moved", "Between workers.", primary.distribution.moved)
+    yield counter("bus_frames", "Messages, replies and state calls on the bus.", hub.received)
+    yield gauge("bus_backlog_bytes", "What workers have yet to read of the bus.", hub.backlog)
 
 
 def _render(families: list[Family]) -> str:

@@ -12,10 +12,10 @@ from .._channel import frames
 from .._os.descriptors import private
 
 if TYPE_CHECKING:
-    from .worker import Worker
+    from .worker import WorkerProcess
 
 # For each connection, a worker that is not one of those given, or None to give it back.
-Route = Callable[[list[socket.socket], Set["Worker"]], list["Worker | None"]]
+Route = Callable[[list[socket.socket], Set["WorkerProcess"]], list["WorkerProcess | None"]]
 
 
 class Move:
@@ -35,7 +35,7 @@ class Move:
         self._route = route
         self._then = then
         self._taken = [False] * len(frame.luggage)
-        self._refusers: set[Worker] = set()
+        self._refusers: set[WorkerProcess] = set()
         self._unanswered = 0
         self._offer(list(range(len(self._sockets))))
 
@@ -47,7 +47,7 @@ class Move:
                 groups[target].append(number)
         for target, group in groups.items():
             self._unanswered += 1
-            target._courier.offer(
+            target.courier.offer(
                 frames.Move([self._luggage[n] for n in group]),
                 [self._sockets[n] for n in group],
                 partial(self._on_answer, target, group),
@@ -57,7 +57,7 @@ class Move:
                 sock.close()
             self._then(self._taken)
 
-    def _on_answer(self, target: Worker, group: list[int], taken: bool) -> None:
+    def _on_answer(self, target: WorkerProcess, group: list[int], taken: bool) -> None:
         self._unanswered -= 1
         if taken:
             for number in group:

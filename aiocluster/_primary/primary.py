@@ -27,7 +27,7 @@ from .journal import Journal
 from .origin import Origin
 from .switchboard import Switchboard
 from .template import Template
-from .worker import Worker
+from .worker import WorkerProcess
 
 # How long a caller waits for old workers to go quiet. One that takes longer is blocked.
 QUIET_PATIENCE = 1.0
@@ -57,10 +57,12 @@ class Primary:
         self.admin_address: str | None = None
         self.journal = Journal()
         self.retired_metrics = Totals()
+        self.is_scraped = False
+        self.speaks_http = True  # Until a worker says otherwise.
         self.leaving = False  # It is stopping, or soon will.
         self.on_leaving: Callable[[], None] = lambda: None
         self._publish = publish
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, WorkerProcess] = {}
         self.templates: dict[int, Template] = {}
         self.finished = asyncio.Event()
         self.stopped_cleanly = True
@@ -77,18 +79,23 @@ class Primary:
             settings.policy, self.listeners.sockets, lambda: self.serving
         )
         self.switchboard = Switchboard(
-            settings, bus._end, lambda id: self.workers[id]._in_flight(), self._on_missed
+            settings, bus._end, lambda id: self.workers[id].in_flight(), self._on_missed
         )
         self._hangs = Hangs(settings.hang_timeout, self.workers, self.publish)
         self._look()
 
     @property
-    def serving(self) -> list[Worker]:
+    def serving(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers.values() if worker.state == "serving"]
 
     @property
     def serving_template(self) -> Template | None:
         return self.templates.get(self.supervisor.generation or 0)
+
+    @property
+    def scheme(self) -> str:
+        plain, secure = ("http", "https") if self.speaks_http else ("tcp", "tls")
+        return secure if self.settings.certfile else plain
 
     @property
     def why_not_ready(self) -> str | None:
@@ -122,8 +129,8 @@ class Primary:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(QUIET_PATIENCE):
                 for worker in list(self.workers.values()):
-                    if worker.state == "draining" and worker._has_served:
-                        await worker._quiet.wait()
+                    if worker.state == "draining" and worker.has_served:
+                        await worker.quiet.wait()
 
     def notify(self, text: str, level: int = logging.WARNING) -> None:
         log.log(level, text)
@@ -153,16 +160,16 @@ class Primary:
         finally:
             self._reporting = False
 
-    def recycle(self, worker: Worker, reason: str) -> None:
+    def recycle(self, worker: WorkerProcess, reason: str) -> None:
         if worker.state == "serving":
             log.info("Replacing worker %d (pid %d): %s.", worker.id, worker.pid, reason)
         self.report(events.Recycle(worker.id, reason))
 
-    def forget(self, worker: Worker, failure: Failure, *, clean: bool) -> None:
+    def forget(self, worker: WorkerProcess, failure: Failure, *, clean: bool) -> None:
         del self.workers[worker.id]
-        if worker._has_served:
+        if worker.has_served:
             self.stopped_cleanly &= clean or not self.supervisor.stopping
-        elif worker._reason is None and worker.generation == self.supervisor.generation:
+        elif worker.reason is None and worker.generation == self.supervisor.generation:
             log.error("Worker %d did not start. %s", worker.id, failure)
         self.report(events.Exited(worker.id, failure))
 
@@ -182,23 +189,23 @@ class Primary:
                 self.templates[generation].end(kill=kill)
             case actions.Fork(id, index, generation):
                 try:
-                    self.workers[id] = Worker(self, self.templates[generation], id, index)
+                    self.workers[id] = WorkerProcess(self, self.templates[generation], id, index)
                 except OSError as error:
                     log.error("Cannot start worker %d: %s.", id, error)
                     self.report(events.Exited(id, Failure(f"Cannot start a worker: {error}.")))
             # A worker may be missing here: its exit is then still on its way to the supervisor.
             case actions.Serve(id):
                 if worker := self.workers.get(id):
-                    worker._serve(self.listeners.sockets)
+                    worker.serve(self.listeners.sockets)
             case actions.Drain(id, reason, timeout, stopping):
                 if worker := self.workers.get(id):
-                    worker._drain(reason, timeout, stopping=stopping)
+                    worker.drain(reason, timeout, stopping=stopping)
             case actions.Kill(id, reason):
                 if worker := self.workers.get(id):
-                    worker._kill(reason)
+                    worker.kill(reason)
             case actions.Reindex(id, index):
                 if worker := self.workers.get(id):
-                    worker._reindex(index)
+                    worker.reindex(index)
             case actions.RolloutBegan(generation) | actions.RolloutEnded(generation):
                 if generation > 1:  # The first is the start.
                     self._announce_reload(action)
@@ -258,7 +265,7 @@ class Primary:
 
     def _on_reaped(self, id: int, status: int) -> None:
         if worker := self.workers.get(id):
-            worker._on_exit(status)
+            worker.on_exit(status)
 
     def _on_missed(self, id: int) -> None:
         worker = self.workers[id]

@@ -28,7 +28,7 @@ class Service:
 
     async def close(self) -> None:
         self.listeners.remove_files()
-        self._acceptor.close(take_queued=False)
+        self._acceptor.close()
         if self._clients:
             await asyncio.wait(self._clients, timeout=0.5)
         for client in self._clients:

@@ -8,7 +8,7 @@ from .._channel.scoreboard import CONNECTIONS, ENDED
 from .._os import memory, processes
 from .._os.listeners import spell
 from .primary import Primary
-from .worker import Worker
+from .worker import WorkerProcess
 
 
 def snapshot(primary: Primary) -> dict[str, Any]:
@@ -32,18 +32,18 @@ def snapshot(primary: Primary) -> dict[str, Any]:
     }
 
 
-def _row(worker: Worker) -> dict[str, Any]:
+def _row(worker: WorkerProcess) -> dict[str, Any]:
     return {
         "id": worker.id,
         "index": worker.index,
         "pid": worker.pid,
         "generation": worker.generation,
         "state": worker.state,
-        "uptime": round(asyncio.get_running_loop().time() - worker._born, 3),
-        "connections": worker._counters()[CONNECTIONS],
-        "in_flight": worker._in_flight(),
-        "requests": worker._counters()[ENDED],
-        "lag": worker._lag(),
+        "uptime": round(asyncio.get_running_loop().time() - worker.born, 3),
+        "connections": worker.counters()[CONNECTIONS],
+        "in_flight": worker.in_flight(),
+        "requests": worker.counters()[ENDED],
+        "lag": worker.lag(),
         "cpu": round(processes.cpu_seconds(worker.pid), 4),
         "memory": memory.own_memory(worker.pid),
     }

@@ -54,7 +54,7 @@ class Switchboard:
             self.hub.connect(ELSEWHERE, self._elsewhere, asyncio.get_running_loop())
 
     def attach(self, worker: int, sock: socket.socket) -> None:
-        link = SocketLink(sock, partial(self.hub.receive, worker), parses_bulk=False)
+        link = SocketLink(sock, partial(self.hub.receive, worker), in_hub=True)
         self.hub.attach(worker, link)
         self.hub.set_state(worker, "starting")
         link.flush()  # So that it knows the other workers before any of the app's code runs.

@@ -160,8 +160,11 @@ class Settings:
     max_age: float | None = _setting(
         None, unless(_OFF, positive_seconds), "Replace a worker after this many seconds."
     )
-    state_limit: int = _setting(
-        512 * 2**20, values.size, "The most memory that the shared state may take."
+    state_limit: int | None = _setting(
+        None,
+        unless("auto", values.size),
+        "The most memory that the shared state may take. By default 512 MiB, or a quarter of the "
+        "memory that the primary may use if that is less.",
     )
     redis: str | None = _setting(
         None,
@@ -212,10 +215,6 @@ class Settings:
             return self.stop_delay
         # It sends SIGTERM and takes the pod out of service at once, and the second takes a while.
         return min(5.0, self.stop_timeout / 2) if "KUBERNETES_SERVICE_HOST" in os.environ else 0.0
-
-    @property
-    def scheme(self) -> str:
-        return "https" if self.certfile else "http"
 
     @property
     def addresses(self) -> list[values.Address]:

@@ -21,6 +21,7 @@ from .._errors import Failure, SettingsError
 from .._log import configure_logging
 from .._os import inheritance, processes
 from .._os.certificates import load_context
+from .._os.collector import collect_less_often
 from .._os.descriptors import private, raise_descriptor_limit
 from .._os.titles import set_title
 from .._settings import DECLARED, Settings
@@ -32,8 +33,6 @@ from .loading import Script, Source, import_object
 
 # When the primary dies, a worker that has not begun to drain by then is stuck, and holds the port.
 STUCK_AFTER = 2.0
-
-_DEFAULT_GC_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and after it.
 
 _RUN_AGAIN = (
     "The script was run again to load the app. "
@@ -69,10 +68,7 @@ class Template:
     def run(self, *, judge: bool) -> NoReturn:
         """With `judge`, it checks that the app is safe to preload, unless a setting decides."""
         raise_descriptor_limit()
-        if gc.get_threshold()[0] in _DEFAULT_GC_THRESHOLDS:
-            # The app's imports, and later each turn's requests, would set off collections that
-            # free nothing.
-            gc.set_threshold(10_000)
+        collect_less_often()
         settings = self._settings
         configure_logging(settings.log_level, settings.log_format, "template")
         set_title(settings.name, f"template, generation {self._order.generation}")

@@ -1,11 +1,12 @@
 """A worker's hold on the listening sockets, under each policy."""
 
+import asyncio
 import socket
 from time import monotonic_ns
 
 from .._channel.scoreboard import ASIDE_UNTIL, CONNECTIONS, HEARTBEAT, SERVING, Scoreboard, Slot
 from .._core.sharing import HOLD, Sharer
-from .._engines.base import Engine
+from .._engines.base import Engine, Host
 from .._os.accepting import BATCH, RETRY_AFTER, Acceptor
 from .._os.descriptors import private
 from .._os.listeners import count_queued
@@ -19,10 +20,9 @@ def start_accepting(
     for listener in listeners:
         listener.setblocking(False)
         if listener.family != socket.AF_UNIX:
-            # Wake us when the request is there too, or after a second of silence.
-            listener.setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.client_speaks_first
-            )
+            # Wake us when the request is there too, or after a second of silence. In another
+            # protocol, the server may be the first to speak.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, engine.speaks_http)
     acceptor = (
         Balanced(listeners, engine, scoreboard, slot)
         if policy == "balanced"
@@ -32,6 +32,23 @@ def start_accepting(
     if policy in ("balanced", "shared"):
         acceptor.resume()
     return acceptor
+
+
+def stop_accepting(acceptor: Acceptor, host: Host, *, stopping: bool) -> None:
+    """At a stop, the queue's requests are ours to answer, even if they must wait for room."""
+
+    async def take_the_rest() -> None:
+        try:
+            while not acceptor.take_queued():
+                await asyncio.sleep(RETRY_AFTER)
+        finally:
+            acceptor.close()
+
+    if stopping and not acceptor.take_queued():
+        host.work.add(task := host.loop.create_task(take_the_rest()))
+        task.add_done_callback(host.work.discard)
+    else:
+        acceptor.close()
 
 
 class Balanced(Acceptor):

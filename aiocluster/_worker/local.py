@@ -12,7 +12,6 @@ from .._bus.hub import Hub
 from .._bus.hub.memory import MemoryBackend
 from .._bus.worker import end
 from .._errors import ClusterError
-from .._settings import Settings
 from . import current, offloading, reports
 
 _WORKER = 1
@@ -30,7 +29,7 @@ class OneProcess:
             raise ClusterError("local() cannot be used inside a worker, or inside itself.")
 
     def open(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._backend = MemoryBackend(Settings.state_limit)
+        self._backend = MemoryBackend()
         hub = _AnyThreadHub(self._backend)
         for id, each in ((PRIMARY, self._primary), (_WORKER, end)):
             each.call_class = _AnyThreadCall

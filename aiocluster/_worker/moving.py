@@ -18,6 +18,7 @@ from .._os.accepting import STREAM, Socket, home_of
 MAX_BATCH = 128  # Taking one over stalls the receiver's requests for a few milliseconds.
 MAX_BATCH_BYTES = 96 * 1024  # Of pipelined input. In base64, it still fits in a frame.
 RETRY_AFTER = 0.1
+STAY_FOR = 1.0
 SHED_WITHIN = 0.5  # Or the primary's next count would miss some of them.
 
 
@@ -112,6 +113,9 @@ def take(
     host: Host,
 ) -> None:
     def adopt() -> None:
+        if fds is None and host.closing:  # It will be offered again, and has nowhere else to go.
+            host.loop.call_later(STAY_FOR, host.work.discard, pending)
+            return
         host.work.discard(pending)
         if fds and isinstance(frame, frames.Deal):
             _adopt_dealt(engine, frame, fds)

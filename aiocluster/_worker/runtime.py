@@ -24,7 +24,7 @@ from .._os.descriptors import private_source
 from .._os.titles import set_title
 from .._settings import Settings
 from . import current, hooks, jobs, kinds, moving, offloading, reports
-from .accepting import start_accepting
+from .accepting import start_accepting, stop_accepting
 from .draining import Drain
 from .recycling import watch_limits
 
@@ -152,7 +152,7 @@ class Runtime:
         end.inbox.context = self._host.context
         self._link.listen()
         self._link.flush()  # The hub must know our handlers before it deals any job.
-        self._channel.send(frames.Ready())
+        self._channel.send(frames.Ready(self._engine is None or self._engine.speaks_http))
         return True
 
     async def _run_once_jobs(self) -> None:
@@ -245,7 +245,7 @@ class Runtime:
             for singleton in self._singletons:
                 end.inbox.add_work(singleton).cancel()
             if self._acceptor is not None:
-                self._acceptor.close(take_queued=stopping)
+                stop_accepting(self._acceptor, self._host, stopping=stopping)
             self._host.slot[DRAINING] = 1
             self._me.draining.set()
             if self._starting is not None:

@@ -123,6 +123,25 @@ async def test_cluster_that_missed_a_broadcast_replaces_its_workers(redis, join,
         assert (await anext(draining)).reason == "missed messages"
 
 
+async def test_what_another_program_has_stored(redis, join):
+    state = (await join()).state
+    await redis.command(r'''SET shop:state:spaced "[1,\n\t2]"''')
+    assert await state.get("spaced") == [1, 2]
+    for text in (r'"\xff"', r'"{\n"'):
+        await redis.command(f"SET shop:state:bad {text}")
+        for call in (state.get, state.setdefault):
+            with pytest.raises(TypeError, match="not JSON in 'bad'"):
+                await call("bad", None)
+    assert await state.incr("n") == 1
+
+
+async def test_connection_that_redis_has_dropped_costs_no_call(redis, join):
+    state = (await join()).state
+    assert await state.incr("n") == 1
+    assert await redis.command("CLIENT KILL TYPE normal") != b":0\r\n"
+    assert await state.incr("n") == 2
+
+
 async def test_full_redis_is_a_clear_error(redis, join):
     state = (await join(None)).state
     await redis.command("CONFIG SET maxmemory 1")

@@ -196,6 +196,24 @@ async def test_expired_keys_free_their_memory_unasked(monkeypatch):
     assert not (backend._entries or backend._expiring)
 
 
+async def test_bulky_values_from_a_worker(start, backend):
+    cluster = await start(**backend)
+    code = """
+        first, second = ({"rows": [[n, None, "\\t\\n"] for n in range(m)]} for m in (900, 901))
+        assert await state.setdefault("a", first) == await state.setdefault("a", second) == first
+        assert not await state.compare_and_set("a", second, second)
+        assert await state.compare_and_set("a", first, second, ttl=60)
+        await state.set("b", await state.get("a"))
+        with bus.subscribe("news") as news:
+            await bus.broadcast("news", first)
+            assert (await anext(news)).data == first
+        for to in (2, ANY):
+            assert (await bus.request("echo", first, to=to))[2] == first
+        return second
+    """
+    assert await cluster.workers[1].request("run", code) == await cluster.state.get("b")
+
+
 async def test_many_large_reads_at_once(start, backend):
     cluster = await start(workers=1, **backend)
     await cluster.state.set("large", "x" * 1_000_000)

@@ -11,9 +11,13 @@ from support.client import fetch
 from support.program import APPS
 
 
-@pytest.mark.parametrize("name", ["fastapi", "starlette", "django"])
-async def test_threads_streams_uploads_and_files(name):
-    async with serve(f"{APPS}/frameworks.py:{name}", port=0, workers=2) as cluster:
+@pytest.mark.parametrize(
+    ("name", "pathsend"),
+    [("fastapi", False), ("starlette", False), ("starlette", True), ("django", False)],
+)
+async def test_threads_streams_uploads_and_files(name, pathsend):
+    app = f"{APPS}/frameworks.py:{name}"
+    async with serve(app, port=0, workers=2, pathsend=pathsend) as cluster:
         assert (await cluster.status())["preloaded"]
         assert (await fetch(cluster.port, "/count")).json() == {"hits": 1, "aiohttp": False}
         assert (await fetch(cluster.port, "/events")).body == b"data: 0\n\ndata: 1\n\ndata: 2\n\n"

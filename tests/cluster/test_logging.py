@@ -77,7 +77,7 @@ async def test_apps_own_set_up_is_respected(launch, tmp_path):
     assert program.output.count("Error handling") == 1
 
 
-async def test_records_up_to_4_kib_are_whole_in_a_slow_pipe(launch):
+async def test_lines_of_several_workers_do_not_mix_in_a_slow_pipe(launch):
     reader, writer = os.pipe()
     program = await launch(*APP, "--workers=4", stdout=writer, stderr=writer)
     os.close(writer)
@@ -95,6 +95,16 @@ async def test_records_up_to_4_kib_are_whole_in_a_slow_pipe(launch):
         await asyncio.gather(*(fetch(port, "/log?x") for _ in range(100)))
         ours = [line for line in (await logged).splitlines() if "xx" in line]
         assert [LINE.sub("", line, count=1) for line in ours] == ["x" * 3900] * 100
+        logged = asyncio.create_task(asyncio.to_thread(read_slowly, b"z\n", 20))
+        await asyncio.gather(
+            *(fetch(port, f"/raise?text={'%01' * 2500}%C3%A9z") for _ in range(20))
+        )
+        lines = (await logged).splitlines()
+        assert all(LINE.match(line) and len(LINE.findall(line)) == 1 for line in lines)
+        for worker in {LINE.match(line)[1] for line in lines}:
+            own = [LINE.sub("", line)[2:] for line in lines if f"[{worker}]" in line]
+            for record in "".join(own).split("ValueError: ")[1:]:
+                assert record.startswith("\\x01" * 2500 + "éz")
     assert program.workers
 
 

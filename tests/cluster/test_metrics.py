@@ -136,6 +136,21 @@ async def test_awkward_labels_and_collectors_spoil_nothing_else():
         assert (found[r'orders_total{kind="caf\\udce9"}'], found['last{worker="0"}']) == (1, 5)
 
 
+async def test_replacement_counts_requests_from_before_its_first_scrape(tmp_path):
+    (tmp_path / "bare.py").write_text(
+        "import aiocluster\nfrom aiohttp import web\n"
+        "async def handler(request):\n"
+        "    return web.Response(text=await aiocluster.metrics() if request.query else '')\n"
+    )
+    async with serve(f"{tmp_path}/bare.py:handler", port=0, workers=1) as cluster:
+        await cluster.metrics()
+        await cluster.restart()
+        for _ in range(3):
+            await fetch(cluster.port)
+        found = parse((await fetch(cluster.port, "/?scrape")).body.decode())
+        assert found['aiocluster_requests_total{status="2xx"}'] == 3
+
+
 async def test_reports_larger_than_a_frame():
     async with serve(APP, port=0, workers=1) as cluster:
         await fetch(cluster.port, "/many")

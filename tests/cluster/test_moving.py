@@ -71,7 +71,7 @@ async def test_receiver_that_stalls_keeps_them_and_one_that_dies_does_not(
 
     def pause_and_offer(courier, *arguments):
         if not paused:
-            paused.extend(w for w in cluster.workers.values() if w._courier is courier)
+            paused.extend(w for w in cluster.workers.values() if w._process.courier is courier)
             os.kill(paused[0].pid, signal.SIGSTOP)
         offer(courier, *arguments)
 

@@ -19,6 +19,7 @@ async def shout(reader, writer):
 
 async def test_streams_on_tcp_and_unix_sockets_and_a_fault(tmp_path):
     async with serve(shout, bind=["127.0.0.1:0", f"unix:{tmp_path}/s"], workers=1) as cluster:
+        assert cluster.url == f"tcp://127.0.0.1:{cluster.port}"
         for where, ending in ((cluster.port, b"fail\n"), (tmp_path / "s", b"")):
             async with connect(where) as client:
                 assert await client.reader.readline() == b"worker 1\n"

@@ -49,7 +49,7 @@ class OurServer:
         self.stack.enter_context(sock)
         acceptor = Acceptor([sock.dup()], self.engine.adopt)
         acceptor.resume()
-        self.stack.callback(acceptor.close, take_queued=False)
+        self.stack.callback(acceptor.close)
 
     async def drain(self):
         await self.engine.announce_drain()

@@ -16,7 +16,7 @@ from aiocluster._engines.base import Host
 from aiocluster._os.certificates import load_context
 from aiocluster._primary.dealer import Dealer
 from aiocluster._settings import Settings
-from aiocluster._worker.accepting import Balanced, start_accepting
+from aiocluster._worker.accepting import Balanced, start_accepting, stop_accepting
 from aiocluster._worker.draining import Drain
 from aiocluster._worker.moving import take
 from support.as_asgi import as_asgi
@@ -44,12 +44,12 @@ class Server:
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             listener.setblocking(False)
             self.port = listener.getsockname()[1]
-            self.url = f"{self.host.settings.scheme}://127.0.0.1:{self.port}"
+            self.url = f"{'https' if self.ssl else 'http'}://127.0.0.1:{self.port}"
             policy, fd = self.host.settings.policy, os.dup(listener.fileno())
             self.acceptor = start_accepting([fd], self.engine, policy, self.scoreboard, self.slot)
             self.dealer = None
             if policy in ("round-robin", "sticky"):
-                self.acceptor.close(take_queued=False)
+                self.acceptor.close()
                 self._deal_from(listener.dup(), sticky=policy == "sticky")
         return self
 
@@ -95,7 +95,7 @@ class Server:
         if self.dealer:
             self.dealer.stop()
             self.channel.read()
-        self.acceptor.close(take_queued=stopping)
+        stop_accepting(self.acceptor, self.host, stopping=stopping)
         return asyncio.create_task(drain.run())
 
     def _close_scoreboard(self):
@@ -104,7 +104,7 @@ class Server:
         self.scoreboard.close()
 
     async def _stop(self):
-        self.acceptor.close(take_queued=False)
+        self.acceptor.close()
         for connection in list(self.host.connections):
             connection.abort()
         for task in self.host.work:

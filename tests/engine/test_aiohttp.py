@@ -18,6 +18,8 @@ from support.processes import until
 def with_cookie():
     response = web.Response(text="a")
     response.set_cookie("a", "b")
+    response.set_cookie("odd", 'é "x";', max_age=5, httponly=True, samesite="Lax")
+    response.del_cookie("gone")
     return response
 
 

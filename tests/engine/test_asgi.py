@@ -1,7 +1,9 @@
 """What is particular to ASGI. test_http.py and test_draining.py run on it too."""
 
 import asyncio
+import os
 import socket
+from http.client import HTTPResponse
 
 import aiohttp
 import pytest
@@ -440,3 +442,42 @@ async def test_messages_that_were_held_outlive_their_connection(serve):
     await until(lambda: connection.transport is None)
     read.set()
     assert [event.get("code") for event in await until(lambda: events)] == [None] * 5001 + [1000]
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("counted", [True, False])
+async def test_pathsend(serve, tmp_path, counted, caplog):
+    content = os.urandom(6_000_000)
+
+    async def app(scope, receive, send):
+        assert "http.response.pathsend" in scope["extensions"]
+        size, _, stated = scope["query_string"].partition(b"-")
+        (path := tmp_path / size.decode()).write_bytes(content[: int(size)])
+        await send(head(*[(b"content-length", stated or size)] * counted))
+        await send({"type": "http.response.pathsend", "path": str(path)})
+
+    server = await serve(app, pathsend=True)
+    client = await server.connect()
+    for size in (0, 10, 100_000, len(content)):
+        client.send(request(f"/?{size}", "HEAD"))
+        assert (await client.head()).status == 200
+        assert (await client.ask(f"/?{size}")).body == content[:size]
+
+    def download():  # uvloop's TLS client drops what it holds when the server closes.
+        with server.connect_blocking() as sock:
+            sock.sendall(request("/?5000000", headers=["Connection: close"]))
+            with HTTPResponse(sock) as response:
+                response.begin()
+                return response.read()
+
+    assert await asyncio.to_thread(download) == content[:5_000_000]
+    leaving = await server.connect()
+    leaving.send(request(f"/?{len(content)}"))
+    await leaving.head()
+    await leaving.close()
+    await until(lambda: not server.host.work)
+    assert not caplog.records
+    if counted:  # A file that has changed since its length was stated.
+        assert (await client.ask("/?200000-100000")).body == content[:100_000]
+        with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
+            await client.ask("/?100000-200000")

@@ -69,7 +69,7 @@ class Program:
 
     async def serving(self):
         """The port, once it is serving."""
-        self.port = int((await self.says(r"Serving on https?://[^\s,]+:(\d+)"))[1])
+        self.port = int((await self.says(r"Serving on \w+://[^\s,]+:(\d+)"))[1])
         return self.port
 
     def signal(self, number):

@@ -6,9 +6,10 @@ import os
 import resource
 import uuid
 
+import orjson
 import pytest
 
-from aiocluster._bus.codec import Decoder, encode
+from aiocluster._bus.codec import BULKY_BYTES, CALL, HUB, MESSAGE, PRIMARY, Decoder, encode, pack
 from aiocluster._channel import control, frames
 from aiocluster._errors import Failure
 from aiocluster._os.descriptors import open_descriptors
@@ -95,5 +96,32 @@ def test_every_split_of_bus_bytes_gives_the_same_messages():
 )
 def test_value_that_json_would_change_is_refused(value):
     for data in (value, [value], {"flat": value}, {"deep": [(value,)]}, [None, [value]]):
-        with pytest.raises(TypeError, match="not JSON"):
-            encode(0, 0, 0, "type", data)
+        for padded in (data, [data, "x" * BULKY_BYTES]):
+            with pytest.raises(TypeError, match="not JSON"):
+                encode(0, 0, 0, "type", padded)
+
+
+@pytest.mark.parametrize("text", ["nan", "-nan", "inf", "-inf"])
+def test_float_that_nothing_else_refers_to_is_refused_in_bulk(text):
+    with pytest.raises(TypeError, match="not JSON"):
+        encode(0, 1, 0, "type", [[float(text)], "x" * BULKY_BYTES])
+
+
+def test_hub_passes_bulky_data_on_unparsed_and_unchanged():
+    bulk = {"text": '\t\n"é]' * BULKY_BYTES, "none": None, "huge": 1.7e308, "list": [[]]}
+    messages = [
+        [MESSAGE, 2, 0, "a\t", bulk],
+        [MESSAGE, 2, 1, "small", [1]],
+        [MESSAGE, PRIMARY, 0, "b", bulk],
+        [CALL, HUB, 2, "key", ["compare_and_set", 1.5, bulk, bulk]],
+        [CALL, HUB, 3, "k" * 2 * BULKY_BYTES, ["incr", None, 1]],
+        [CALL, HUB, 4, "k" * 2 * BULKY_BYTES, ["lock"]],
+    ]
+    data = b"".join(encode(*message) for message in messages)
+    for size in (1000, len(data)):
+        decoder = Decoder(parses_bulk=False)
+        got = [e for at in range(0, len(data), size) for e in decoder.feed(data[at : at + size])]
+        assert (type(got[0][4]), type(got[3][4][-1])) == (orjson.Fragment, orjson.Fragment)
+        assert (got[2], got[4:]) == (messages[2], messages[4:])
+        assert Decoder().feed(b"".join(map(pack, got))) == messages
+    assert Decoder().feed(data) == messages

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from ..._os.memory import within_cap
 from .. import codec
 from ..codec import ANY, BROADCAST, CALL, CANCEL, EVERY_WORKER, MARK, MEMBER, Envelope, pack
 from ..credit import WINDOW
@@ -38,6 +39,7 @@ class Hub:
         self.backend = backend
         self.received = 0
         self.jobs = Jobs(self._tell, load, on_dropped)
+        self._max_backlog = within_cap(MAX_BACKLOG)
         self._on_missed = on_missed
         self._on_dropped = on_dropped
         self._links: dict[int, Link] = {}
@@ -123,7 +125,7 @@ class Hub:
             for op, _, id, type, _ in envelopes:
                 if op == codec.MESSAGE and not id:
                     self._on_dropped(type, f"worker {to} has exited")
-        elif len(link.unsent) < MAX_BACKLOG:
+        elif len(link.unsent) < self._max_backlog:
             link.put(*envelopes)
         else:
             self._cut_off(to)

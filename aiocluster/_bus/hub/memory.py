@@ -9,8 +9,10 @@ from typing import Any
 from orjson import Fragment, dumps
 
 from ..._errors import StateFullError
+from ..._os.memory import within_cap
 from .backend import MAX_COUNT, MIN_COUNT, Caller, holds, not_a_counter, overflow
 
+DEFAULT_LIMIT = 512 * 1024 * 1024
 KEY_OVERHEAD = 240  # About what Python spends on an entry, beyond its text.
 _SWEEP_STEP = 2000  # Keys removed in one turn of the loop.
 
@@ -18,9 +20,9 @@ _SWEEP_STEP = 2000  # Keys removed in one turn of the loop.
 class MemoryBackend:
     busy = False
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | None = None) -> None:
         self.size = 0
-        self._limit = limit
+        self._limit = limit or within_cap(DEFAULT_LIMIT)
         self._entries: dict[str, tuple[bytes, float]] = {}  # The JSON, and when it expires.
         self._expiring: dict[int, set[str]] = {}  # By the second in which they do.
         self._swept = int(monotonic())  # No earlier second has any.

@@ -38,7 +38,7 @@ class Options:
 
 
 class AiohttpEngine:
-    client_speaks_first = True
+    speaks_http = True
 
     def __init__(self, target: web.Application | Handler, host: Host) -> None:
         self.host = host

@@ -15,7 +15,7 @@ from aiohttp.web_protocol import RequestPayloadError
 
 from ..base import Socket
 from ..framing import Data, Refusal, body_length
-from ..http import HttpConnection
+from ..movable import MovableConnection
 
 if TYPE_CHECKING:
     from .engine import AiohttpEngine
@@ -24,7 +24,7 @@ _TRANSFER_ENCODING = hdrs.TRANSFER_ENCODING
 _CONTENT_LENGTH = hdrs.CONTENT_LENGTH
 
 
-class AiohttpProtocol(HttpConnection):
+class AiohttpProtocol(MovableConnection):
     __slots__ = (
         "_on_websocket_data",
         "_parser",
@@ -40,7 +40,7 @@ class AiohttpProtocol(HttpConnection):
 
     def __init__(self, engine: AiohttpEngine, sock: Socket, peer: Any) -> None:
         options = engine.options
-        HttpConnection.__init__(
+        MovableConnection.__init__(
             self, engine.host, sock, peer, options.max_line_size, options.max_head_bytes
         )
         self.engine = engine
@@ -123,7 +123,7 @@ class AiohttpProtocol(HttpConnection):
         self._websocket.feed_data(data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        HttpConnection.connection_lost(self, error)
+        MovableConnection.connection_lost(self, error)
         if self.task is None:
             self._parser = None  # It refers back to us, and would wait for the garbage collector.
             return
@@ -165,7 +165,7 @@ class AiohttpProtocol(HttpConnection):
     def _reading_paused(self) -> bool:
         return self.body_paused
 
-    _drain_helper = HttpConnection.flush
+    _drain_helper = MovableConnection.flush
 
     def pause_reading(self) -> None:
         self.body_paused = self._parser_is_spent = True

@@ -13,7 +13,8 @@ import httptools
 
 from ..base import Activity, Socket
 from ..framing import Data, Refusal, body_length
-from ..http import MAX_HEAD_BYTES, MAX_HEADERS, MAX_LINE_BYTES, HttpConnection
+from ..http import MAX_HEAD_BYTES, MAX_HEADERS, MAX_LINE_BYTES
+from ..movable import MovableConnection
 from . import tls
 from .exchange import Event, Exchange
 from .websocket import WebSocket
@@ -32,7 +33,7 @@ _OF_EACH_REQUEST = dict.fromkeys(
 _MALFORMED = "the request is malformed"
 
 
-class AsgiConnection(HttpConnection):
+class AsgiConnection(MovableConnection):
     __slots__ = (
         "_engine",
         "_headers",
@@ -48,7 +49,7 @@ class AsgiConnection(HttpConnection):
     wants_chunks_decoded = True
 
     def __init__(self, engine: AsgiEngine, sock: Socket, peer: Any) -> None:
-        HttpConnection.__init__(self, engine.host, sock, peer, MAX_LINE_BYTES, MAX_HEAD_BYTES)
+        MovableConnection.__init__(self, engine.host, sock, peer, MAX_LINE_BYTES, MAX_HEAD_BYTES)
         self.exchange: Exchange | None = None
         self._engine = engine
         self._parser: httptools.HttpRequestParser | None = None
@@ -226,7 +227,7 @@ class AsgiConnection(HttpConnection):
             exchange.task = None
 
     def connection_lost(self, error: Exception | None) -> None:
-        HttpConnection.connection_lost(self, error)
+        MovableConnection.connection_lost(self, error)
         self._parser = None  # It refers back to us, and would wait for the garbage collector.
         if self.exchange is not None:
             self.exchange.client_left()

@@ -15,7 +15,7 @@ App = Callable[..., Awaitable[None]]
 
 
 class AsgiEngine:
-    client_speaks_first = True
+    speaks_http = True
 
     def __init__(self, app: App, host: Host) -> None:
         self.app = app

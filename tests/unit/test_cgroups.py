@@ -3,6 +3,7 @@ import os
 import pytest
 
 from aiocluster._os.cpus import default_workers
+from aiocluster._os.memory import within_cap
 
 V2 = {"proc/self/cgroup": "0::/a/b\n"}
 V1 = {"proc/self/cgroup": "4:memory:/m\n3:cpu,cpuacct:/docker/x\n"}
@@ -32,3 +33,13 @@ def test_default_worker_count_on_32_cores(tmp_path, monkeypatch, files, expected
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert default_workers(tmp_path) == expected
+
+
+def test_bounds_fit_in_a_cgroups_memory(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/a/b\n")
+    (tmp_path / "sys/fs/cgroup/a/b").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/a/b/memory.max").write_text("max\n")
+    assert within_cap(5000, tmp_path) == 5000
+    (tmp_path / "sys/fs/cgroup/a/memory.max").write_text("4000\n")
+    assert within_cap(5000, tmp_path) == 1000
