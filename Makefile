@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format docs soak fuzz conformance bench drill bench-bus bench-growth bench-policies
+.PHONY: run test lint format docs plot soak fuzz conformance bench drill bench-bus bench-growth bench-policies
 
 run: $(VENV)/.base  ## Serve examples/hello.py on http://127.0.0.1:8000
 	$(BIN)/python examples/hello.py
@@ -22,6 +22,9 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.base  ## Write docs/settings.md anew
 	$(BIN)/python docs/make_settings.py
+
+plot: $(VENV)/.bench  ## Draw docs/performance.svg from the tables beside it
+	$(BIN)/python -m benchmarks.plot
 
 soak: $(VENV)/.dev  ## Twenty minutes of chaos under traffic
 	cd tests && $(abspath $(BIN))/python -m soak $(ARGS)

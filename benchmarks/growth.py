@@ -101,10 +101,10 @@ async def websocket(app: str, size: int) -> dict[str, float]:
 
 
 async def idle(app: str, size: int) -> dict[str, float]:
-    async with aiocluster.serve(app, port=0, workers=1) as cluster:
-        async with contextlib.AsyncExitStack() as stack:
-            opening = await cost(cluster, partial(open_many, stack, cluster.port, size), 1)
-            return opening | {"idle % of a core": await idle_share()}
+    cluster = aiocluster.serve(app, port=0, workers=1)
+    async with cluster, contextlib.AsyncExitStack() as stack:
+        opening = await cost(cluster, partial(open_many, stack, cluster.port, size), 1)
+        return opening | {"idle % of a core": await idle_share()}
 
 
 async def message(size: int) -> dict[str, float]:

@@ -7,7 +7,7 @@ import sys
 from typing import Any, NoReturn
 
 from .._errors import ClusterError, SettingsError, exiting_on_error
-from .._os.collector import collect_less_often
+from .._os.tuning import collect_less_often
 from .._settings import (
     DECLARED,
     flag,

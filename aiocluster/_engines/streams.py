@@ -55,13 +55,13 @@ class _Stream:
         self.task.add_done_callback(self._ended)
 
     async def _run(self, connected: Connected) -> None:
-        reader = asyncio.StreamReader(loop=self._host.loop)
-        # With a callback, it knows that it is a server's, which writer.start_tls() needs.
-        protocol = _Protocol(reader, self._on_connected, self._host.loop)
+        loop = self._host.loop
+        reader = asyncio.StreamReader(loop=loop)
+        protocol = _Protocol(reader, loop=loop)
         tls = self._host.tls and Tls(self._host.tls, protocol)
-        await self._host.loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
-        writer = self._writer
-        assert writer is not None
+        plain, _ = await loop.connect_accepted_socket(lambda: tls or protocol, self.sock)  # type: ignore[arg-type]
+        writer = self._writer = _Writer(tls or plain, protocol, reader, loop)
+        protocol._client_connected_cb = connected  # How start_tls() knows that it is a server's.
         if tls:
             protocol.can_half_close = True
             await asyncio.wait_for(tls.settled.wait(), self._host.settings.header_timeout)
@@ -79,10 +79,6 @@ class _Stream:
             if tls or writer.transport.get_write_buffer_size():
                 with contextlib.suppress(OSError):  # The client has left.
                     await writer.wait_closed()
-
-    def _on_connected(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.__class__ = _Writer
-        self._writer = writer
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if self._writer is None:
@@ -121,6 +117,7 @@ class _Stream:
 
 
 class _Protocol(asyncio.StreamReaderProtocol):
+    _client_connected_cb: Connected | None
     can_half_close = False  # It assumes that no TLS transport can.
 
     def eof_received(self) -> bool:

@@ -48,8 +48,9 @@ def serve(
 ) -> Cluster | None:
     """Serve `app` from a worker process on every core.
 
-    `app` is an aiohttp Application, an `async def handler(request)`, a factory of either, or a
-    "module:name" string for any of those. The other keywords are the settings.
+    `app` is an aiohttp Application, an `async def handler(request)`, an ASGI app, an
+    `async def connected(reader, writer)`, a factory of one of those, or a "module:name" string
+    for any of them. The other keywords are the settings.
 
     With no event loop running, this handles signals and blocks until the cluster is stopped.
     Inside a running loop, it returns a Cluster to enter with `async with`.

@@ -21,9 +21,9 @@ from .._errors import Failure, SettingsError
 from .._log import configure_logging
 from .._os import inheritance, processes
 from .._os.certificates import load_context
-from .._os.collector import collect_less_often
 from .._os.descriptors import private, raise_descriptor_limit
 from .._os.titles import set_title
+from .._os.tuning import collect_less_often, keep_freed_buffers
 from .._settings import DECLARED, Settings
 from .._worker import hooks, kinds
 from .._worker import process as worker
@@ -135,6 +135,7 @@ class Template:
         processes.leave_signals_to_primary()
         self._held = processes.hold(self._lifeline.fileno())
         self._read_files = inheritance.files_being_read()
+        keep_freed_buffers()
         gc.freeze()  # Or collections in the workers would copy every page that they share.
         _tell(self._channel, frames.Loaded())
         self._poll.register(self._channel, select.POLLIN)

@@ -1,11 +1,13 @@
-"""The manual's Python is run, and its commands and links are checked."""
+"""The manual's Python and commands are run, and its links are checked."""
 
 import ast
 import asyncio
+import contextlib
 import inspect
+import os
 import re
-import shlex
 import signal
+import sys
 import textwrap
 from pathlib import Path
 
@@ -13,9 +15,11 @@ import pytest
 from aiohttp import web
 
 import aiocluster
-from aiocluster._cli import _parser
+from support.certificates import write_certificate
 from support.client import connect, fetch
 from support.program import RUN
+from support.redis_server import RedisServer
+from support.required import require
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -106,11 +110,47 @@ async def test_bus_and_state(launch, tmp_path):
     await run(local)
 
 
+def commands():
+    """But for pip's and make's, which are CI's own steps."""
+    lines = [line for page in PAGES for line in "".join(blocks(page, "sh")).splitlines()]
+    return [line for line in lines if not line.startswith(("pip install ", "make "))]
+
+
+@pytest.mark.parametrize("line", commands())
+async def test_command(launch, tmp_path, line):
+    """In a project that has each file that the manual speaks of."""
+    (tmp_path / "project").mkdir()
+    for name in ("app.py", "main.py", "myapp.py", "project/asgi.py"):
+        (tmp_path / name).write_text(
+            "import aiocluster\n"
+            "aiocluster.bus.on('stats')(lambda message: 7)\n"
+            "async def app(scope, receive, send): ...\n"
+            "application = app\n"
+        )
+    (tmp_path / "hello.py").write_text(*python_in("README.md"))
+    for setting, path in write_certificate(tmp_path).items():
+        Path(path).rename(
+            tmp_path / {"certfile": "fullchain.pem", "keyfile": "privkey.pem"}[setting]
+        )
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"python": ["sh", "-c"], "env": {"AIOCLUSTER_PORT": "0", "PATH": path}}
+    async with contextlib.AsyncExitStack() as stack:
+        if "--redis" in line:
+            require("redis-server")
+            redis = await stack.enter_async_context(RedisServer())
+            line = line.replace("redis://10.0.0.5", redis.url)
+        line = line.replace("/srv/shop/current", str(tmp_path)).replace(" 9000", " 0")
+        serves = line.startswith(("aiocluster run ", "python "))
+        server = await launch(f"exec {line if serves else 'aiocluster run app:app'}", **options)
+        await server.serving()
+        if not serves:
+            assert await (await launch(line, **options)).exit_code() == 0
+        server.signal(signal.SIGINT)
+        assert await server.exit_code() == 0
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page):
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("aiocluster "):
-            _parser().parse_args(shlex.split(line, comments=True)[1:])
+def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
