@@ -81,15 +81,17 @@ class _LastResort(logging.Handler):
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         """A full pipe mixes larger writes with those of other processes. Text goes in lines."""
-        if len(data) > PIPE_BUF and type(self.formatter) is _Text and not os.path.isfile(2):
-            start = data[: data.index(b"] ")] + b"] | "
-            while len(data) > PIPE_BUF:
-                if not (end := data.rfind(b"\n", 0, PIPE_BUF) + 1):
-                    end = len(data[: PIPE_BUF - 1].decode(errors="ignore").encode()) + 1
-                    data = b"%b\n%b%b" % (data[: end - 1], start, data[end - 1 :])
-                yield data[:end]
-                data = data[end:]
-        yield data
+        if len(data) <= PIPE_BUF or type(self.formatter) is not _Text or os.path.isfile(2):
+            yield data
+            return
+        again = data[: data.index(b"] ")] + b"] | "
+        for line in data.splitlines():
+            start, at = b"", 0
+            while at < len(line):
+                room = PIPE_BUF - len(start) - 1
+                part = line[at : at + room].decode(errors="ignore").encode()  # Whole characters.
+                yield b"%b%b\n" % (start, part)
+                start, at = again, at + len(part)
 
 
 def _name_the_process(record: logging.LogRecord) -> bool:

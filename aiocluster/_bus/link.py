@@ -98,12 +98,11 @@ class SocketLink:
             self._write_at = _FIRST_WRITE_BYTES
             self.flush()
             self._loop.call_soon(self._uncork)
-        elif self._blocked:
-            if len(unsent) > _MAX_UNSENT_BYTES and not self._in_hub:
-                self._wait_for_hub()
-        elif len(unsent) >= self._write_at:
+        elif len(unsent) >= self._write_at and not self._blocked:
             self._write_at = min(self._write_at * 2, _WRITE_BYTES)
             self.flush()
+        if self._blocked and len(unsent) > _MAX_UNSENT_BYTES and not self._in_hub:
+            self._wait_for_hub()
 
     def _wait_for_hub(self) -> None:
         """Replies need no credit, and one turn can make more than our memory holds.
@@ -152,7 +151,7 @@ class SocketLink:
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed, self._blocked = True, False
             self._loop.remove_reader(self._sock.fileno())
             self._loop.remove_writer(self._sock.fileno())
             self._sock.close()

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -21,7 +22,9 @@ def blocking(end: End, method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[
         finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
         work = method(*arguments, **keywords)
         loop.call_soon_threadsafe(lambda: loop.create_task(work).add_done_callback(finished.put))
-        return finished.get().result()
+        if (task := finished.get()).cancelled():
+            raise CancelledError  # Not asyncio's, which a thread's `except Exception` would miss.
+        return task.result()
 
     return call
 

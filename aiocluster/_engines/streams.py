@@ -76,7 +76,8 @@ class _Stream:
         finally:
             writer.close()
             self._delivery = Delivery()
-            if tls or writer.transport.get_write_buffer_size():
+            # A TLS layer, even that of start_tls(), still has its goodbye to say.
+            if writer.transport is not plain or plain.get_write_buffer_size():
                 with contextlib.suppress(OSError):  # The client has left.
                     await writer.wait_closed()
 

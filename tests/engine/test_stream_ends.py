@@ -1,7 +1,9 @@
 """The streams engine at the ends of a connection."""
 
 import asyncio
+import socket
 import ssl
+import threading
 import time
 
 import pytest
@@ -90,3 +92,25 @@ async def test_starttls(start):
     await client.reader.readexactly(1)
     await client.writer.start_tls(TRUSTING, server_hostname="127.0.0.1")
     assert await client.rest() == b"secret"
+
+
+async def test_last_bytes_after_start_tls_reach_a_slow_reader(start):
+    context, returned = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), threading.Event()
+    AUTHORITY.issue_cert("127.0.0.1").configure_cert(context)
+
+    async def connected(reader, writer):
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
+        writer.write(b"!")
+        await writer.start_tls(context)
+        writer.write(bytes(80_000))
+        asyncio.get_running_loop().call_later(0.02, returned.set)
+
+    def download():
+        with server.connect_blocking(4096) as plain:
+            plain.recv(1)
+            with TRUSTING.wrap_socket(plain, server_hostname="127.0.0.1") as sock:
+                returned.wait(20)
+                return b"".join(iter(lambda: sock.recv(65536), b""))
+
+    server = await start(connected)
+    assert await asyncio.to_thread(download) == bytes(80_000)

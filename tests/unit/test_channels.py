@@ -4,11 +4,14 @@ import datetime
 import enum
 import os
 import resource
+import socket
+import threading
 import uuid
 
 import orjson
 import pytest
 
+from aiocluster._bus import link
 from aiocluster._bus.codec import BULKY_BYTES, CALL, HUB, MESSAGE, PRIMARY, Decoder, encode, pack
 from aiocluster._channel import control, frames
 from aiocluster._errors import Failure
@@ -125,3 +128,23 @@ def test_hub_passes_bulky_data_on_unparsed_and_unchanged():
         assert (got[2], got[4:]) == (messages[2], messages[4:])
         assert Decoder().feed(b"".join(map(pack, got))) == messages
     assert Decoder().feed(data) == messages
+
+
+async def test_worker_holds_a_bounded_amount_for_the_hub_and_outlives_it(monkeypatch):
+    monkeypatch.setattr(link, "_MAX_UNSENT_BYTES", 1_000_000)
+    monkeypatch.setattr(link, "_HUB_PATIENCE", 30)
+    ours, theirs = socket.socketpair()
+
+    def read_and_leave():
+        with theirs:
+            for _ in range(1000):
+                theirs.recv(10_000, socket.MSG_WAITALL)
+
+    worker, hub = link.SocketLink(ours, print), threading.Thread(target=read_and_leave)
+    hub.start()
+    for _ in range(10):  # One in each turn. The hub leaves halfway.
+        worker.write(bytes(2_000_000))
+        assert len(worker.unsent) <= 1_000_000
+        await asyncio.sleep(0)
+    hub.join()
+    worker.close()
