@@ -26,6 +26,8 @@ PR_SET_CHILD_SUBREAPER = 36
 def pytest_configure():
     # Orphans then come to us and not to init, so that no leak can hide.
     assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    # In a shell's background job it is ignored, which every program that we start would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in [
         name
         for name in os.environ
