@@ -18,8 +18,8 @@ from .servers import cores, installed, running
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="of load in each turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=1, help="of load in each turn")
     parser.add_argument("--peers", type=int, help="measure only this many peers in each row")
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():

@@ -177,7 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-bus ARGS=", description=__doc__)
     known = [*ROWS, "keys"]
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(known)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.rows) - set(known):
         parser.error(f"there is no row {unknown.pop()!r}")

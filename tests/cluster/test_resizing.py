@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 import aiocluster
-from aiocluster import Notice, WorkerDraining, WorkerExited, WorkerReady, WorkerStarted, serve
+from aiocluster import WorkerDraining, WorkerExited, WorkerReady, WorkerStarted, serve
 from aiocluster._os import memory
 from support.client import connect, fetch
 from support.release import worker_of, write_release
@@ -100,7 +100,7 @@ async def test_workers_that_age_together_go_one_at_a_time_replacement_first(tmp_
         }
 
 
-async def test_memory_cap_counts_only_a_workers_own_pages(tmp_path):
+async def test_memory_cap_counts_only_a_workers_own_pages(tmp_path, caplog):
     app = write_release(
         tmp_path,
         1,
@@ -111,9 +111,10 @@ async def test_memory_cap_counts_only_a_workers_own_pages(tmp_path):
         serve(app, port=0, workers=1, max_memory="80M") as cluster,
         connect(cluster.port) as client,
     ):
-        with cluster.events(WorkerDraining, Notice) as events:
+        with cluster.events(WorkerDraining) as events:
             with contextlib.suppress(TimeoutError):
                 pytest.fail(str(await asyncio.wait_for(anext(events), 1.2)))
+            assert "max_memory" not in caplog.text
             await client.ask("/grow")
             assert (await anext(events)).reason == "max_memory"
         await cluster._primary.until_drains_have_begun()
