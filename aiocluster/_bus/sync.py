@@ -18,7 +18,7 @@ def blocking(end: End, method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[
     @functools.wraps(method)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         loop = loop_of(end)
-        # Not run_coroutine_threadsafe(), whose second future takes as long as the call itself.
+        # Not run_coroutine_threadsafe(), whose second future adds a tenth to the call.
         finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
         work = method(*arguments, **keywords)
         loop.call_soon_threadsafe(lambda: loop.create_task(work).add_done_callback(finished.put))
